@@ -1,0 +1,88 @@
+"""Bounds working memory by handling rows a chunk at a time."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+Result = TypeVar("Result")
+
+CPU_BYTES = 16 << 20  # About a last-level cache.
+ACCELERATOR_BYTES = 1 << 30  # Enough rows to fill a GPU.
+
+
+def by_platform(pure: Callable[[bool], Result], kernel: Callable[[], Result] | None = None) -> Result:
+    """Runs `kernel()` on a CPU if there is one, and otherwise `pure(on_cpu)`. The choice is made at compile time."""
+    return lax.platform_dependent(cpu=kernel or (lambda: pure(True)), default=lambda: pure(False))
+
+
+def chunk_size(bytes_per_row: int, on_cpu: bool) -> int:
+    if on_cpu:  # The lower limit keeps products with a large dictionary from waiting on memory.
+        return min(
+            max(CPU_BYTES // bytes_per_row, min(128, ACCELERATOR_BYTES // 4 // bytes_per_row), 1), 1024
+        )
+    return max(ACCELERATOR_BYTES // bytes_per_row, 1)
+
+
+def _even_split(count: int, limit: int) -> tuple[int, int]:
+    chunks = -(-count // limit)
+    return chunks, -(-count // chunks)
+
+
+def map_chunks(function: Callable[..., Result], *rows: Any, size: int) -> Result:
+    """`function(*rows)`, for a function that treats each row on its own. Nothing is copied whole."""
+    count = len(jax.tree.leaves(rows)[0])
+    if count <= size:
+        return function(*rows)
+    chunks, size = _even_split(count, size)
+    function = jax.jit(function)  # So that it is traced once.
+
+    def apply(start: Array | int) -> Result:
+        return function(*jax.tree.map(lambda leaf: lax.dynamic_slice_in_dim(leaf, start, size), rows))
+
+    def fill(chunk: Array, results: Result) -> Result:
+        start = jnp.minimum(chunk * size, count - size)  # The last chunk overlaps the one before.
+        return jax.tree.map(
+            lambda a, b: lax.dynamic_update_slice_in_dim(a, b, start, 0), results, apply(start)
+        )
+
+    # The first chunk's value is never used, so the compiler drops it.
+    blank = jax.tree.map(lambda leaf: jnp.zeros_like(leaf, shape=(count, *leaf.shape[1:])), apply(0))
+    return lax.fori_loop(0, chunks, fill, blank)
+
+
+def split_chunks(rows: Result, size: int) -> Result:
+    """Leaves reshaped to (chunks, at most `size`, ...), the last chunk padded with zeros."""
+
+    def split(leaf: Array) -> Array:
+        chunks, length = _even_split(len(leaf), size)
+        padding = [(0, chunks * length - len(leaf))] + [(0, 0)] * (leaf.ndim - 1)
+        return jnp.pad(leaf, padding).reshape(chunks, length, *leaf.shape[1:])
+
+    return jax.tree.map(split, rows)
+
+
+def scan_chunks(function: Callable[..., Result], *rows: Any, size: int) -> Result:
+    """As `map_chunks`, but cheap to differentiate. `function` must accept rows of zeros."""
+    count = len(jax.tree.leaves(rows)[0])
+    if count <= size:
+        return function(*rows)
+    results = lax.map(jax.checkpoint(lambda chunk: function(*chunk)), split_chunks(rows, size))
+    return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:])[:count], results)
+
+
+def sum_chunks(function: Callable[..., Result], *rows: Any, size: int) -> Result:
+    """`function(*rows)`, for a function that sums over rows, and to which rows of zeros add nothing."""
+    if len(jax.tree.leaves(rows)[0]) <= size:
+        return function(*rows)
+    chunks = split_chunks(rows, size)
+    function = jax.checkpoint(function)
+
+    def add(total: Result, chunk: Any) -> tuple[Result, None]:
+        return jax.tree.map(jnp.add, total, function(*chunk)), None
+
+    blank = jax.tree.map(jnp.zeros_like, function(*jax.tree.map(lambda leaf: leaf[0], chunks)))
+    return lax.scan(add, blank, chunks)[0]

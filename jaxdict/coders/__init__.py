@@ -1,0 +1,1 @@
+"""Coders: each finds sparse codes for signals over a given dictionary."""

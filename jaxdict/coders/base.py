@@ -1,0 +1,95 @@
+"""The coder protocol, and `encode`, which gives every coder the same checks and guarantees."""
+
+import abc
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Inexact
+
+from ..checks import Data, as_mask, as_matrix, as_signals, require_instance, working_dtype
+from ..codes import Codes, Status
+
+Result = TypeVar("Result")
+
+
+class Coder(eqx.Module):
+    """Settings for finding codes. Pass one to `encode`, or to a learner."""
+
+    @abc.abstractmethod
+    def solve(
+        self,
+        dictionary: Inexact[Array, "atoms features"],
+        signals: Inexact[Array, "n features"],
+        mask: Bool[Array, "n features"] | None,
+    ) -> Codes:
+        """Codes checked signals of a finite dictionary's dtype. Any signal may hold NaN."""
+
+    def penalty(self, codes: Codes) -> Float[Array, " n"]:
+        """What the coder's objective adds to half the squared residual."""
+        return jnp.zeros_like(codes.status, codes.values.real.dtype)
+
+
+def encode(coder: Coder, D: Data, X: Data, mask: Data | None = None) -> Codes:
+    """Finds sparse codes `Z` with `X ≈ Z @ D`.
+
+    Args:
+        coder: The method and its settings, such as `OMP(8)`.
+        D: The dictionary, `(atoms, features)`. Atoms may have any norm.
+        X: Signals, `(..., features)`.
+        mask: True where `X` is observed. Other entries are never read, and may be NaN.
+
+    >>> codes = jd.encode(jd.OMP(2), np.eye(3), [3.0, 0.5, -2.0])
+    >>> codes.dense().tolist()
+    [3.0, 0.0, -2.0]
+    """
+    require_instance("coder", coder, Coder, "jd.OMP(8)")
+    return _encode(coder, *checked_problem(D, X, mask))
+
+
+def checked_problem(D: Data, X: Data, mask: Data | None) -> tuple[Array, Array, Array | None]:
+    dictionary = as_matrix("D", D, "atoms")
+    signals = as_signals("X", X, dictionary)
+    return dictionary, signals, as_mask(mask, signals.shape)
+
+
+@jax.jit
+def _encode(coder: Coder, dictionary: Array, signals: Array, mask: Array | None) -> Codes:
+    def solve(dictionary: Array, signals: Array, mask: Array | None) -> Codes:
+        finite = jnp.isfinite(dictionary).all()
+        codes = coder.solve(jnp.where(finite, dictionary, 0), signals, mask)
+        status = jnp.where(finite, codes.status, Status.NON_FINITE)
+        return _clear_failures(codes, jnp.where(has_valid_settings(coder), status, Status.INVALID_SETTING))
+
+    return over_rows(solve, dictionary, signals, mask)
+
+
+def has_valid_settings(coder: Coder) -> Bool[Array, ""]:
+    checks = (jnp.all(jnp.isfinite(leaf) & (leaf >= 0)) for leaf in jax.tree.leaves(coder))
+    return functools.reduce(jnp.logical_and, checks, jnp.array(True))
+
+
+def _clear_failures(codes: Codes, status: Array) -> Codes:
+    solved = (status < Status.NON_FINITE)[:, None]
+    indices = None if codes.indices is None else jnp.where(solved, codes.indices, 0)
+    values = jnp.where(solved, codes.values, 0)
+    return dataclasses.replace(codes, values=values, indices=indices, status=status.astype(jnp.int32))
+
+
+def over_rows(solve: Callable[..., Result], dictionary: Array, signals: Array, mask: Array | None) -> Result:
+    """Calls `solve` on a non-empty matrix of signals in the working dtype, and restores the leading axes."""
+    dtype = working_dtype(dictionary, signals)
+    *leading, features = signals.shape
+    count = math.prod(leading)
+
+    def as_rows(array: Array) -> Array:
+        return array.reshape(count, features) if count else jnp.zeros((1, features), array.dtype)
+
+    rows, row_mask = jax.tree.map(as_rows, (signals.astype(dtype), mask))
+    result = solve(dictionary.astype(dtype), rows, row_mask)
+    return jax.tree.map(lambda leaf: leaf[:count].reshape((*leading, *leaf.shape[1:])), result)

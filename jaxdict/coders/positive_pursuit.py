@@ -1,0 +1,71 @@
+"""Non-negative orthogonal matching pursuit in pure JAX."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from ..codes import Codes
+from ..linalg import squared_norm, take
+from .active_set import ActiveSet
+from .problem import Problem, at_slots
+from .selection import above_noise, best_atoms, capacities, in_stages, independent, widen
+
+
+class _Pursuit(NamedTuple):
+    active: ActiveSet
+    residuals: Float[Array, "n features"]
+    distances: Float[Array, "n atoms"] | None
+    settled: Bool[Array, " n"]  # The values are the least-squares fit on the active set.
+    running: Bool[Array, " n"]
+    rounds: Int[Array, " n"]
+
+
+def pursue_positive(problem: Problem, sparsity: int, max_residual: Array, order_recursive: bool) -> Codes:
+    """Each step adds an atom, or drops one that the refit would make negative."""
+    energy, limit = squared_norm(problem.signals), (max_residual / problem.scale) ** 2
+
+    def step(state: _Pursuit) -> _Pursuit:
+        active = state.active
+        correlations = problem.correlate(state.residuals)
+        chosen = best_atoms(jnp.maximum(correlations, 0), state.distances)
+        atoms = problem.atoms(chosen)
+        nearest = active.solve(at_slots(problem.correlate(atoms), active.indices))
+        pivots = squared_norm(atoms - problem.synthesise(nearest, active.indices))
+        helps = independent(pivots) & above_noise(jnp.maximum(take(correlations, chosen), 0), energy)
+        adding = state.running & state.settled & ~active.full()
+        running = state.running & (helps | ~adding)
+        moving = (adding & helps) | ~state.settled
+
+        active, gained = active.admit(chosen, (adding & helps).astype(energy.dtype), nearest, pivots)
+        direction = active.solve(at_slots(correlations, active.indices))
+        active, lost, dropped = active.advance(jnp.where(moving[:, None], direction, 0))
+        distances = state.distances
+        if distances is not None:
+            rise, fall = (problem.correlate(problem.synthesise(v, active.indices)) for v in (lost, gained))
+            distances = distances + rise**2 - fall**2
+
+        residuals = problem.signals - problem.synthesise(active.values, active.indices)
+        rounds = state.rounds + adding
+        room = (active.signs.sum(-1) < sparsity) & (rounds < 4 * sparsity)
+        running &= dropped | (room & (squared_norm(residuals) > limit))
+        return _Pursuit(active, residuals, distances, ~dropped, running, rounds)
+
+    def run(state: _Pursuit, slots: int) -> _Pursuit:
+        state = state._replace(active=state.active.widened(slots))
+        return lax.while_loop(lambda state: (state.running & ~state.active.full()).any(), step, state)
+
+    def finish(state: _Pursuit) -> tuple[Array, Array, Array]:
+        reached = (max_residual == 0) | (squared_norm(state.residuals) <= limit)
+        return widen(state.active.values, sparsity, 1), widen(state.active.indices, sparsity, 1), reached
+
+    start = _Pursuit(
+        ActiveSet.empty(energy),
+        problem.signals,
+        jnp.ones_like(energy, shape=(len(energy), len(problem.unit))) if order_recursive else None,
+        jnp.ones_like(energy, bool),
+        energy > limit,
+        jnp.zeros_like(energy, jnp.int32),
+    )
+    return problem.codes(*in_stages(capacities(sparsity), start, run, lambda state: state.running, finish))

@@ -1,0 +1,75 @@
+"""A chunk of signals, restated so that solvers see only unit atoms and finite signals of size near 1."""
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Inexact, Int
+
+from ..chunks import map_chunks
+from ..codes import Codes, Status, combine
+from ..linalg import abs_squared, adjoint, binary_scale, divide_or_zero, epsilon, matmul, normalise, take
+
+Result = TypeVar("Result")
+
+
+class Problem(NamedTuple):
+    """Under a mask, "the atoms" are each signal's masked atoms, brought back to unit norm by `stretch`."""
+
+    unit: Inexact[Array, "atoms features"]
+    inverse_norms: Float[Array, "#n atoms"]  # From a coefficient here to the caller's, but for `scale`.
+    signals: Inexact[Array, "n features"]  # 0 where missing, and everywhere if not finite.
+    scale: Float[Array, " n"]
+    finite: Bool[Array, " n"]
+    mask: Bool[Array, "n features"] | None
+    stretch: Float[Array, "n atoms"] | None
+
+    def observe(self, vectors: Inexact[Array, "n features"]) -> Inexact[Array, "n features"]:
+        return vectors if self.mask is None else jnp.where(self.mask, vectors, 0)
+
+    def correlate(self, vectors: Inexact[Array, "n features"]) -> Inexact[Array, "n atoms"]:
+        products = matmul(vectors, adjoint(self.unit))
+        return products if self.stretch is None else products * self.stretch
+
+    def atoms(self, indices: Int[Array, " n"]) -> Inexact[Array, "n features"]:
+        atoms = self.unit.at[indices].get(mode="promise_in_bounds")
+        return atoms if self.stretch is None else self.observe(atoms) * take(self.stretch, indices)[:, None]
+
+    def synthesise(self, values: Array, indices: Array | None = None) -> Inexact[Array, "n features"]:
+        if self.stretch is not None:
+            values = values * at_slots(self.stretch, indices)
+        return self.observe(combine(values, indices, self.unit))
+
+    def codes(self, values: Array, indices: Array | None, converged: Bool[Array, " n"]) -> Codes:
+        """A solution, in the caller's units."""
+        values = values * at_slots(self.inverse_norms, indices) * self.scale[:, None]
+        status = jnp.where(converged, Status.OK, Status.NOT_CONVERGED)
+        status = jnp.where(self.finite & jnp.isfinite(values).all(-1), status, Status.NON_FINITE)
+        indices = None if indices is None else jnp.where(values != 0, indices, 0)
+        return Codes(values, indices, status.astype(jnp.int32), len(self.unit))
+
+
+def at_slots(rows: Inexact[Array, "#n atoms"], indices: Int[Array, "n slots"] | None) -> Array:
+    return rows if indices is None else jnp.take_along_axis(rows, indices, axis=1, mode="promise_in_bounds")
+
+
+def restate(unit: Array, norms: Array, signals: Array, mask: Array | None) -> Problem:
+    inverse_norms, stretch = divide_or_zero(1.0, norms)[None], None
+    if mask is not None:
+        signals = jnp.where(mask, signals, 0)
+        seen = matmul(mask.astype(norms.dtype), abs_squared(unit).T)
+        # What is left of an atom that lies in the missing entries is rounding error.
+        visible = seen > epsilon(unit) ** 2
+        stretch = jnp.where(visible, jnp.where(visible, seen, 1) ** -0.5, 0)
+        inverse_norms = inverse_norms * stretch
+    peak = jnp.where(jnp.isfinite(signals), jnp.abs(signals), jnp.inf).max(-1)
+    finite, scale = peak < jnp.inf, binary_scale(peak)
+    signals = jnp.where(finite[:, None], signals, 0) / scale[:, None]
+    return Problem(unit, inverse_norms, signals, scale, finite, mask, stretch)
+
+
+def solve_in_chunks(
+    solve: Callable[[Problem], Result], dictionary: Array, signals: Array, mask: Array | None, size: int
+) -> Result:
+    unit, norms = normalise(dictionary)
+    return map_chunks(lambda *chunk: solve(restate(unit, norms, *chunk)), signals, mask, size=size)

@@ -1,0 +1,99 @@
+"""Sparse codes and their per-signal status."""
+
+import enum
+import functools
+import math
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Inexact, Int
+
+from .checks import Data, as_matrix, working_dtype
+from .chunks import scan_chunks
+from .linalg import einsum, matmul
+
+
+class Status(enum.IntEnum):
+    """How the coding of one signal ended. Compare with `codes.status == jd.Status.OK`."""
+
+    OK = 0
+    NOT_CONVERGED = 1
+    """The code is the best found, but the coder's tolerance was not met."""
+    NON_FINITE = 2
+    """An observed entry or the dictionary held NaN or infinity, or the code overflowed. The code is zero."""
+    INVALID_SETTING = 3
+    """A traced setting of the coder was negative or not finite. The code is zero."""
+
+
+class Codes(eqx.Module):
+    """The codes of signals with any leading axes.
+
+    Attributes:
+        values: The coefficients, `(..., slots)`. Unused slots hold 0.
+        indices: The atom in each slot, 0 in unused ones. `None` when the support has no bound, and
+            `values` has a slot for every atom.
+        status: A `Status` for each signal.
+        n_atoms: The number of atoms in the dictionary.
+    """
+
+    values: Inexact[Array, "*batch slots"]
+    indices: Int[Array, "*batch slots"] | None
+    status: Int[Array, " *batch"]
+    n_atoms: int = eqx.field(static=True)
+
+    def dense(self) -> Inexact[Array, "*batch atoms"]:
+        """The matrix `Z` of `X ≈ Z @ D`."""
+        return self.values if self.indices is None else scatter(self.values, self.indices, self.n_atoms)
+
+    def decode(self, D: Data) -> Inexact[Array, "*batch features"]:
+        """The signals `Z @ D`, without forming all of `Z`."""
+        dictionary = as_matrix("D", D, "atoms")
+        if len(dictionary) != self.n_atoms:
+            raise ValueError(
+                f"D must have the {self.n_atoms} atoms of these codes, got shape {dictionary.shape}"
+            )
+        return combine(self.values, self.indices, dictionary)
+
+    def nonzeros(self) -> Int[Array, " *batch"]:
+        """The number of atoms that each signal uses."""
+        return jnp.count_nonzero(self.values, axis=-1)
+
+    def usage(self) -> Int[Array, " atoms"]:
+        """The number of signals that use each atom."""
+        used = (self.values != 0).astype(jnp.int32)
+        if self.indices is None:
+            return used.reshape(-1, self.n_atoms).sum(0, dtype=jnp.int32)
+        return scatter(used.ravel(), self.indices.ravel(), self.n_atoms)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def scatter(values: Array, indices: Array, n_atoms: int) -> Array:
+    """Rows over all the atoms, from the values in some slots."""
+
+    def spread(values: Array, indices: Array) -> Array:
+        indices = jnp.where((indices == 0) & (values == 0), n_atoms, indices)  # Skipping padding is quicker.
+        return jnp.zeros_like(values, shape=n_atoms).at[indices].add(values, mode="drop")
+
+    return jnp.vectorize(spread, signature="(s),(s)->(k)")(values, indices)
+
+
+@jax.jit
+def combine(values: Array, indices: Array | None, dictionary: Array) -> Array:
+    """The sum of each slot's atom times its value."""
+    dictionary = dictionary.astype(working_dtype(values, dictionary))
+    if indices is None:
+        return matmul(values, dictionary)
+    *leading, slots = values.shape
+    n_atoms, features = dictionary.shape
+    # A matrix product does about 32 multiplications in the time that a gather moves one number.
+    through_dense = n_atoms <= 32 * slots
+
+    def decode(values: Array, indices: Array) -> Array:
+        if through_dense:
+            return matmul(scatter(values, indices, n_atoms), dictionary)
+        return einsum("ns,nsf->nf", values, dictionary[indices])
+
+    rows = (array.reshape(math.prod(leading), slots) for array in (values, indices))
+    size = max((1 << 20) // (n_atoms if through_dense else slots * features), 1)
+    return scan_chunks(decode, *rows, size=size).reshape(*leading, features)

@@ -1,0 +1,105 @@
+"""The learner protocol: what `fit` needs from every learner."""
+
+import abc
+import dataclasses
+from typing import Any, ClassVar, Generic, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Inexact, Int, PRNGKeyArray
+
+from ..checks import as_key, as_mask, as_signals, working_dtype
+
+
+class Batch(eqx.Module):
+    """Checked training data. `present` is False in the rows that only pad a batch to its size."""
+
+    signals: Inexact[Array, "n features"]
+    mask: Bool[Array, "n features"] | None = None
+    labels: Int[Array, " n"] | None = None
+    present: Bool[Array, " n"] | None = None
+
+
+class LearnerState(eqx.Module):
+    """What every learner's state holds, so that `fit` resumes exactly.
+
+    Attributes:
+        step: The number of steps taken. It also sets the place in the shuffled data.
+        best_validation: The lowest validation loss so far.
+        stale_checks: How many validations have passed since then.
+    """
+
+    step: Int[Array, ""] = eqx.field(kw_only=True, default_factory=lambda: jnp.zeros((), jnp.int32))
+    best_validation: Float[Array, ""] = eqx.field(kw_only=True, default_factory=lambda: jnp.float32(jnp.inf))
+    stale_checks: Int[Array, ""] = eqx.field(kw_only=True, default_factory=lambda: jnp.zeros((), jnp.int32))
+
+
+class Info(eqx.Module):
+    """Figures of one step. In the history that `fit` returns, each has a leading axis of steps.
+
+    Attributes:
+        loss: The mean objective per signal.
+        error: `|X − ZD| / |X|`, over the observed entries.
+        nonzeros: The mean number of atoms in a code.
+        skipped: How many signals were left out for not being finite.
+        validation: `loss` on the validation set after the step; NaN on steps that did not look.
+        validation_error: Likewise, `error`.
+    """
+
+    loss: Float[Array, ""]
+    error: Float[Array, ""]
+    nonzeros: Float[Array, ""]
+    skipped: Int[Array, ""]
+    validation: Float[Array, ""] | None = eqx.field(kw_only=True, default=None)
+    validation_error: Float[Array, ""] | None = eqx.field(kw_only=True, default=None)
+
+
+State = TypeVar("State", bound=LearnerState)
+
+
+class Learner(eqx.Module, Generic[State]):
+    """Settings for learning. All that changes is in a state, which the caller holds."""
+
+    takes_minibatches: ClassVar[bool] = True
+
+    @abc.abstractmethod
+    def check(self, state: State, X: Any, mask: Any, labels: Any, name: str = "X") -> Any:
+        """The data as a `Batch`, or a tuple of them. Raises ValueError if they do not suit the state."""
+
+    @abc.abstractmethod
+    def promote(self, state: State, batch: Any) -> State:
+        """The state in the dtype that steps on these data return."""
+
+    @abc.abstractmethod
+    def advance(self, state: State, batch: Any, key: PRNGKeyArray) -> tuple[State, Info]:
+        """One step on checked data."""
+
+    @abc.abstractmethod
+    def evaluate(self, state: State, batch: Any) -> tuple[Float[Array, ""], Float[Array, ""]]:
+        """The loss and the error on checked data, without learning from them."""
+
+    def step(
+        self, state: State, batch: Any, *, key: PRNGKeyArray, mask: Any = None, labels: Any = None
+    ) -> tuple[State, Info]:
+        """One pure step on a batch of signals, for your own loop."""
+        return take_step(self, state, self.check(state, batch, mask, labels, "batch"), as_key(key))
+
+
+@jax.jit
+def take_step(learner: Learner[State], state: State, batch: Any, key: PRNGKeyArray) -> tuple[State, Info]:
+    state, info = learner.advance(learner.promote(state, batch), batch, key)
+    return dataclasses.replace(state, step=state.step + 1), info
+
+
+def checked_batch(name: str, X: Any, mask: Any, dictionary: Array) -> Batch:
+    signals = as_signals(name, X, dictionary)
+    if signals.size == 0:
+        raise ValueError(f"{name} must hold at least one signal, got shape {signals.shape}")
+    observed = as_mask(mask, signals.shape, "validation_mask" if name == "validation" else "mask")
+    rows = jax.tree.map(lambda a: a if a.ndim == 2 else a.reshape(-1, a.shape[-1]), (signals, observed))
+    return Batch(*rows)
+
+
+def in_working_dtype(batch: Batch, dictionary: Array) -> Array:
+    return batch.signals.astype(working_dtype(dictionary, batch.signals))

@@ -1,0 +1,115 @@
+"""Runs a learner for many steps, as one `lax.scan`."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, PRNGKeyArray
+
+from ..checks import as_count, as_key, require_instance
+from ..progress import report
+from ..shuffle import shuffled
+from .base import Batch, Info, Learner, State, take_step
+from .validation import Watch, blank_like
+
+
+def fit(
+    learner: Learner[State],
+    state: State,
+    X: Any,
+    *,
+    key: PRNGKeyArray,
+    steps: int,
+    batch_size: int | None = None,
+    mask: Any = None,
+    labels: Any = None,
+    validation: Any = None,
+    validation_mask: Any = None,
+    validation_labels: Any = None,
+    validate_every: int = 1,
+    patience: int | None = None,
+    progress: bool = False,
+) -> tuple[State, Info]:
+    """Takes `steps` steps, and returns the new state and the history of each step's `Info`.
+
+    Pass the state again, with the same key, to go on exactly as one longer call would have.
+
+    Args:
+        learner: Such as `Alternating(OMP(8), KSVD())`.
+        state: From `learner.init`, or from an earlier call.
+        X: Signals, `(..., features)`. Those that are not finite are skipped, and counted in
+            `history.skipped`.
+        key: Sets the order of the minibatches.
+        steps: How many batches to learn from.
+        batch_size: Signals a step; all of them by default. Each epoch is reshuffled and uses every
+            signal once, so its last batch may be smaller.
+        mask: True where `X` is observed. Only those entries are fitted.
+        labels: The class of each signal, for learners that classify.
+        validation: Signals to measure on, and not learn from.
+        validation_mask: Their mask.
+        validation_labels: Their labels.
+        validate_every: Steps between measurements.
+        patience: Stop when this many measurements in a row fail to beat the best. `state.step`
+            tells when, and the rest of the history is NaN, or 0 for counts.
+        progress: Show a progress bar.
+    """
+    require_instance("learner", learner, Learner, "jd.Alternating(jd.OMP(8), jd.KSVD())")
+    data = learner.check(state, X, mask, labels)
+    if batch_size is not None:
+        batch_size = as_count("batch_size", batch_size)
+        if not learner.takes_minibatches:
+            raise ValueError(
+                f"batch_size must be None: {type(learner).__name__} learns from all of X at once"
+            )
+        batch_size = None if batch_size >= len(data.signals) else batch_size
+    watch = Watch.checked(
+        learner, state, validation, validation_mask, validation_labels, validate_every, patience
+    )
+    return _fit(
+        learner, state, data, watch, as_key(key), as_count("steps", steps, 0), batch_size, bool(progress)
+    )
+
+
+@functools.partial(jax.jit, static_argnums=(5, 6, 7))
+def _fit(
+    learner: Learner[State],
+    state: State,
+    data: Any,
+    watch: Watch,
+    key: PRNGKeyArray,
+    steps: int,
+    batch_size: int | None,
+    progress: bool,
+) -> tuple[State, Info]:
+    order_key, step_key = jax.random.split(key)
+
+    @jax.jit
+    def advance(state: State) -> tuple[State, Info]:
+        batch = data if batch_size is None else _minibatch(data, order_key, state.step, batch_size)
+        return watch.measure(
+            learner, *take_step(learner, state, batch, jax.random.fold_in(step_key, state.step))
+        )
+
+    def rest(state: State) -> tuple[State, Info]:
+        return state, jax.tree.map(blank_like, jax.eval_shape(advance, state)[1])
+
+    def scan_step(state: State, index: Array) -> tuple[State, Info]:
+        state, info = (
+            advance(state) if watch.patience is None else lax.cond(watch.stops(state), rest, advance, state)
+        )
+        if progress:
+            report("learning", index, steps, loss=info.loss)
+        return state, info
+
+    return lax.scan(scan_step, learner.promote(state, data), jnp.arange(steps))
+
+
+def _minibatch(data: Batch, key: PRNGKeyArray, step: Array, size: int) -> Batch:
+    count = len(data.signals)
+    epoch, place = jnp.divmod(step, -(-count // size))
+    positions = place * size + jnp.arange(size, dtype=jnp.int32)
+    rows = shuffled(jax.random.fold_in(key, epoch), positions % count, count)
+    return dataclasses.replace(jax.tree.map(lambda leaf: leaf[rows], data), present=positions < count)

@@ -1,0 +1,100 @@
+"""Small linear algebra. Every matrix product in the package goes through `matmul` or `einsum`."""
+
+import functools
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Inexact, Int
+
+from .chunks import map_chunks
+
+# The default is TF32 on GPUs and bfloat16 on TPUs, too coarse to rank correlations or certify a gap.
+matmul = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
+einsum = functools.partial(jnp.einsum, precision=lax.Precision.HIGHEST)
+
+
+def adjoint(matrix: Inexact[Array, "*batch m n"]) -> Inexact[Array, "*batch n m"]:
+    return matrix.conj().swapaxes(-1, -2)
+
+
+def epsilon(array: Array) -> float:
+    return float(jnp.finfo(array.dtype).eps)
+
+
+def abs_squared(array: Array) -> Array:
+    return (array * array.conj()).real
+
+
+def squared_norm(rows: Inexact[Array, "*batch n"]) -> Float[Array, " *batch"]:
+    return abs_squared(rows).sum(-1)
+
+
+def divide_or_zero(numerator: Array | float, denominator: Array) -> Array:
+    """0, with a finite derivative, where the denominator is 0."""
+    zero = denominator == 0
+    return jnp.where(zero, 0, numerator / jnp.where(zero, 1, denominator))
+
+
+def sqrt_or_zero(squares: Array) -> Array:
+    """0, with a finite derivative, where `squares` is not positive."""
+    return jnp.where(squares <= 0, 0, jnp.sqrt(jnp.where(squares <= 0, 1, squares)))
+
+
+def binary_scale(peak: Float[Array, " *batch"]) -> Float[Array, " *batch"]:
+    """The power of two just under `peak`. Dividing by it rounds nothing, and keeps squares in range."""
+    info = jnp.finfo(peak.dtype)
+    peak = jnp.minimum(lax.stop_gradient(peak), info.max / 4)  # Its reciprocal must be a normal number.
+    bits = lax.bitcast_convert_type(peak, f"int{info.bits}")
+    scale = lax.bitcast_convert_type(bits >> info.nmant << info.nmant, peak.dtype)
+    return jnp.where(scale > 0, scale, 1)
+
+
+def normalise(rows: Inexact[Array, "*batch n"]) -> tuple[Inexact[Array, "*batch n"], Float[Array, " *batch"]]:
+    """Unit rows and their former norms, at any scale. Zero rows stay zero."""
+    scale = binary_scale(jnp.abs(rows).max(-1))
+    rows = rows / scale[..., None]
+    norms = sqrt_or_zero(squared_norm(rows))
+    return divide_or_zero(rows, norms[..., None]), norms * scale
+
+
+def normalise_or(rows: Inexact[Array, "*batch n"], fallback: Inexact[Array, "*batch n"]) -> Array:
+    """Unit rows, taken from `fallback` where a row is zero or not finite."""
+    unit, norms = normalise(jnp.where(jnp.isfinite(rows).all(-1, keepdims=True), rows, 0))
+    return jnp.where(norms[..., None] > 0, unit, fallback)
+
+
+def take(rows: Inexact[Array, "n k"], columns: Int[Array, " n"]) -> Inexact[Array, " n"]:
+    """One entry of each row."""
+    return jnp.take_along_axis(rows, columns[:, None], axis=1, mode="promise_in_bounds")[:, 0]
+
+
+def argmax(scores: Float[Array, "n k"]) -> Int[Array, " n"]:
+    """The position of each row's maximum, several times faster on CPU than `jnp.argmax`.
+
+    Reductions are XLA's slow step, so wide rows are first folded to 32 columns elementwise.
+    """
+    count = scores.shape[1]
+    ranks = jnp.arange(count, 0, -1, dtype=scores.dtype)[None]  # Counting down gives ties to the first.
+    slabs = min(count // 32, 16)
+    if slabs > 1:
+        width = -(-count // slabs)
+        starts = [min(slab * width, count - width) for slab in reversed(range(slabs))]
+        folded = functools.reduce(jnp.maximum, (scores[:, i : i + width] for i in starts))
+        winners = jnp.ones_like(folded)
+        for i in starts:
+            winners = jnp.where(scores[:, i : i + width] == folded, ranks[:, i : i + width], winners)
+        scores, ranks = folded, winners
+    best = jnp.where(scores == scores.max(1, keepdims=True), ranks, 1).max(1)
+    return count - best.astype(jnp.int32)
+
+
+def highest_cosines(unit: Inexact[Array, "n features"], priority: Array) -> Float[Array, " n"]:
+    """Each unit row's highest |cosine| with the rows of higher priority, ties going to the earlier row."""
+    positions = jnp.arange(len(unit))
+
+    def highest(rows: Array, own: Array, position: Array) -> Array:
+        earlier = positions[None] < position[:, None]
+        ahead = (priority[None] > own[:, None]) | ((priority[None] == own[:, None]) & earlier)
+        return jnp.where(ahead, jnp.minimum(jnp.abs(matmul(rows, adjoint(unit))), 1), 0).max(1)
+
+    return map_chunks(highest, unit, priority, positions, size=1024)

@@ -1,0 +1,10 @@
+// Every kernel. module.cc includes this once for each instruction set, inside a namespace that
+// defines kVectorBytes and kRegisters, so these files have no guards and include nothing else.
+
+#include "simd.h"
+// Parts that the coders share.
+#include "signals.h"
+#include "support.h"
+// One `run(task, queue)` each.
+#include "ksvd.h"
+#include "omp.h"

@@ -1,0 +1,153 @@
+// Turns a signal and its mask into a problem over unit atoms: correlations, and Gram rows on demand.
+
+// out (Rows × width) = left (Rows × features) times the transposed atoms, or times their squares.
+template <Index Rows, bool Squared = false, class T>
+void multiply_panels(const T* left, const T* panels, Index features, Index width, T* out) {
+  constexpr Index kColumns = Rows == 1 || kRegisters == 32 ? 4 : 2, kStep = kColumns * kLanes<T>;
+  for (Index first = 0; first < width; first += kStep) {
+    const T* panel = panels + first / kPanel * features * kPanel + first % kPanel;
+    Vector<T> sums[Rows][kColumns] = {};
+    for (Index feature = 0; feature < features; ++feature, panel += kPanel) {
+      for (Index column = 0; column < kColumns; ++column) {
+        Vector<T> entries = load(panel + column * kLanes<T>);
+        if (Squared) entries *= entries;
+        for (Index row = 0; row < Rows; ++row) sums[row][column] += left[row * features + feature] * entries;
+      }
+    }
+    for (Index row = 0; row < Rows; ++row) {
+      for (Index column = 0; column < kColumns; ++column) {
+        store(out + row * width + first + column * kLanes<T>, sums[row][column]);
+      }
+    }
+  }
+}
+
+// One signal. Under a mask, "the atoms" are the masked atoms brought back to unit norm.
+template <class T>
+struct Signal {
+  Index item, atoms, features, width;
+  bool finite;
+  T scale;            // The caller's signal is `scale` times `entries`.
+  T energy;           // The squared norm of `entries`.
+  const T* entries;   // 0 where missing, and everywhere if not finite.
+  const T* observed;  // 1 or 0 for each feature; null without a mask.
+  const T* stretch;   // What brings each masked atom to unit norm; null without a mask.
+  T* correlations;
+  const T *unit, *panels, *gram, *inverse_norms;
+  T *feature_scratch, *row_scratch;
+
+  // What turns a coefficient of a unit atom into one of the caller's, but for `scale`.
+  T inverse_norm(Index atom) const { return inverse_norms[atom] * (stretch ? stretch[atom] : 1); }
+
+  // Products of every atom with `vector`, which must be 0 where the signal is missing.
+  void correlate(const T* vector, T* out) const {
+    multiply_panels<1>(vector, panels, features, width, out);
+    for (Index k = 0; stretch && k < width; ++k) out[k] *= stretch[k];
+  }
+
+  const T* gram_row(Index atom) const {
+    if (gram) return gram + atom * width;
+    for (Index f = 0; f < features; ++f) {
+      feature_scratch[f] = unit[atom * features + f] * (observed ? observed[f] * stretch[atom] : 1);
+    }
+    correlate(feature_scratch, row_scratch);
+    return row_scratch;
+  }
+
+  // The residual, computed afresh; it lasts until the next call of this or of `gram_row`.
+  const T* residual(const Index* chosen, const T* coefficients, Index count) const {
+    std::copy_n(entries, features, feature_scratch);
+    for (Index i = 0; i < count; ++i) {
+      const T factor = -coefficients[i] * (stretch ? stretch[chosen[i]] : 1);
+      add_scaled(feature_scratch, factor, unit + chosen[i] * features, features);
+    }
+    for (Index f = 0; observed && f < features; ++f) feature_scratch[f] *= observed[f];
+    return feature_scratch;
+  }
+};
+
+// Brings extreme signals near unit size, so that their squares neither overflow nor vanish.
+template <class T>
+void measure(Signal<T>& signal, T* entries) {
+  const Index features = signal.features;
+  signal.finite = true;
+  signal.scale = 1;
+  signal.energy = dot(entries, entries, features);
+  if (signal.energy > T(1e-12) && signal.energy < T(1e12)) return;
+  T peak = 0;
+  for (Index f = 0; f < features; ++f) {
+    signal.finite &= std::isfinite(entries[f]);
+    peak = std::max(peak, std::abs(entries[f]));
+  }
+  if (signal.finite && peak > 0) signal.scale = std::ldexp(T(1), std::ilogb(peak));
+  for (Index f = 0; f < features; ++f) entries[f] = signal.finite ? entries[f] / signal.scale : 0;
+  signal.energy = dot(entries, entries, features);
+}
+
+// Takes signals through `start`, `step` and `finish` several at a time. Each step ends in a long
+// chain of dependent instructions, which the processor overlaps with another signal's step.
+template <class T, class Solver, Index Count>
+void solve_in_turns(Solver (&solvers)[Count], const Signal<T>* signals, Index count) {
+  bool running[Count] = {}, any = true;
+  for (Index i = 0; i < count; ++i) running[i] = solvers[i].start(signals[i]);
+  while (std::exchange(any, false)) {
+    for (Index i = 0; i < count; ++i) any |= running[i] = running[i] && solvers[i].step();
+  }
+  for (Index i = 0; i < count; ++i) solvers[i].finish();
+}
+
+// Solves each signal that this thread takes from the queue.
+template <class T, class Solver, Index Count>
+void for_each_signal(const CodingTask<T>& task, Queue& queue, Solver (&solvers)[Count]) {
+  const Index features = task.features, width = task.width;
+  Scratch<T> entries(kTile * features), observed(kTile * features), feature_scratch(features);
+  Scratch<T> correlations(kTile * width), stretch(kTile * width), row_scratch(width);
+  std::fill_n(entries.data(), kTile * features, T(0));
+  std::fill_n(observed.data(), kTile * features, T(0));
+  Signal<T> tile[kTile];
+  for (Index row = 0; row < kTile; ++row) {
+    Signal<T>& signal = tile[row];
+    signal.atoms = task.atoms;
+    signal.features = features;
+    signal.width = width;
+    signal.entries = entries + row * features;
+    signal.observed = task.mask ? observed + row * features : nullptr;
+    signal.stretch = task.mask ? stretch + row * width : nullptr;
+    signal.correlations = correlations + row * width;
+    signal.feature_scratch = feature_scratch;
+    signal.row_scratch = row_scratch;
+  }
+
+  for (Index item, end; queue.take(item, end);) {
+    while (item < end) {
+      const T* panels = task.panels[item];
+      Index rows = 0;
+      for (; rows < kTile && item < end && task.panels[item] == panels; ++rows, ++item) {
+        Signal<T>& signal = tile[rows];
+        signal.item = item;
+        signal.panels = panels;
+        signal.unit = task.unit[item];
+        signal.inverse_norms = task.inverse_norms[item];
+        signal.gram = task.gram && !task.mask ? task.gram[item] : nullptr;
+        T* copy = entries + rows * features;
+        std::copy_n(task.signals[item], features, copy);
+        if (task.mask) {
+          const std::uint8_t* mask = task.mask[item];
+          for (Index f = 0; f < features; ++f) observed[rows * features + f] = mask[f] ? 1 : 0;
+          for (Index f = 0; f < features; ++f) copy[f] = mask[f] ? copy[f] : 0;
+        }
+        measure(signal, copy);
+      }
+      multiply_panels<kTile>(entries.data(), panels, features, width, correlations.data());
+      if (task.mask) {
+        multiply_panels<kTile, true>(observed.data(), panels, features, width, stretch.data());
+        for (Index k = 0; k < rows * width; ++k) {
+          // What is left of an atom that lies in the missing entries is rounding error.
+          stretch[k] = T(stretch[k] > kEpsilon<T> * kEpsilon<T>) / std::sqrt(stretch[k] + std::numeric_limits<T>::min());
+          correlations[k] *= stretch[k];
+        }
+      }
+      for (Index row = 0; row < rows; row += Count) solve_in_turns(solvers, tile + row, std::min(Count, rows - row));
+    }
+  }
+}

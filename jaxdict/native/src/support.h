@@ -1,0 +1,120 @@
+// A least-squares fit over a changing set of atoms.
+//
+// The chosen atoms are orthogonalised, and each direction is kept as its row of products with all
+// the atoms. Adding an atom then updates every correlation without solving a system, and the rows
+// at the chosen atoms' positions are the Cholesky factor that gives the coefficients at the end.
+
+// Both thresholds are those of coders/selection.py.
+template <class T>
+constexpr T kMinPivot = 64 * kEpsilon<T>;  // Squared distance from the span, below which an atom is in it.
+
+template <class T>
+inline bool above_noise(T correlation, T energy) {
+  return correlation * correlation > 64 * kEpsilon<T> * kEpsilon<T> * energy;
+}
+
+template <class T>
+class Support {
+ public:
+  Support(Index capacity, Index width)
+      : width_(width), stride_(width + 64 / sizeof(T)),  // The extra line keeps rows in different cache sets.
+        rows_(capacity * stride_), atoms_(capacity), projections_(capacity), inverse_pivots_(capacity),
+        overlaps_(capacity) {}
+
+  void start(const Signal<T>& signal) {
+    signal_ = &signal;
+    size_ = 0;
+  }
+
+  Index size() const { return size_; }
+  const Index* atoms() const { return atoms_; }
+  const T* row(Index i) const { return rows_ + i * stride_; }
+
+  // The squared distance of an atom from the span. Call this before `add`.
+  T pivot(Index atom) {
+    T distance = 1;
+    for (Index i = 0; i < size_; ++i) {
+      overlaps_[i] = row(i)[atom];
+      distance -= overlaps_[i] * overlaps_[i];
+    }
+    return distance;
+  }
+
+  // Adds an atom and lowers its correlation by `excess`. Each vector of new correlations goes to
+  // `ranking` while still in a register. Returns the fall in the squared residual.
+  template <class Ranking>
+  T add(Index atom, T pivot, T excess, Ranking& ranking) {
+    constexpr Index kBlock = 4;
+    const Index size = size_, stride = stride_, width = width_;
+    const T inverse_pivot = 1 / std::sqrt(pivot), projection = excess * inverse_pivot;
+    const T *gram_row = signal_->gram_row(atom), *overlaps = overlaps_;
+    T *rows = rows_, *correlations = signal_->correlations;
+    Ranking local = ranking;
+    for (Index first = 0; first < width; first += kBlock * kLanes<T>) {
+      Vector<T> block[kBlock];
+      for (Index v = 0; v < kBlock; ++v) block[v] = load(gram_row + first + v * kLanes<T>);
+      T* entries = rows + first;
+      for (Index i = 0; i < size; ++i, entries += stride) {
+        for (Index v = 0; v < kBlock; ++v) block[v] -= overlaps[i] * load(entries + v * kLanes<T>);
+      }
+      for (Index v = 0; v < kBlock; ++v) {
+        const Index k = first + v * kLanes<T>;
+        const Vector<T> direction = block[v] * inverse_pivot;
+        const Vector<T> lowered = load(correlations + k) - projection * direction;
+        store(entries + v * kLanes<T>, direction);
+        store(correlations + k, lowered);
+        local.offer(k, lowered, direction);
+      }
+    }
+    ranking = local;
+    rows[size * stride + atom] = pivot * inverse_pivot;
+    atoms_[size] = atom;
+    projections_[size] = projection;
+    inverse_pivots_[size] = inverse_pivot;
+    ++size_;
+    return projection * projection;
+  }
+
+  // Rotates the atom at `position` out to the last direction and drops that, leaving it in
+  // `row(size())`. Returns the rise in the squared residual.
+  T remove(Index position) {
+    --size_;
+    for (Index i = position; i < size_; ++i) {
+      const Index atom = atoms_[i] = atoms_[i + 1];
+      T *upper = rows_ + i * stride_, *lower = upper + stride_;
+      inverse_pivots_[i] = 1 / std::sqrt(upper[atom] * upper[atom] + lower[atom] * lower[atom]);
+      const T cosine = upper[atom] * inverse_pivots_[i], sine = lower[atom] * inverse_pivots_[i];
+      for (Index k = 0, width = width_; k < width; k += kLanes<T>) {
+        const Vector<T> a = load(upper + k), b = load(lower + k);
+        store(upper + k, cosine * a + sine * b);
+        store(lower + k, cosine * b - sine * a);
+      }
+      const T a = projections_[i], b = projections_[i + 1];
+      projections_[i] = cosine * a + sine * b;
+      projections_[i + 1] = cosine * b - sine * a;
+    }
+    add_scaled(signal_->correlations, projections_[size_], row(size_), width_);
+    return projections_[size_] * projections_[size_];
+  }
+
+  void coefficients(T* out) const {
+    std::copy_n(projections_.data(), size_, out);
+    back_substitute(out);
+  }
+
+ private:
+  void back_substitute(T* values) const {
+    for (Index k = size_; k-- > 0;) {
+      const T value = values[k] *= inverse_pivots_[k];
+      const T* column = rows_ + atoms_[k];
+      for (Index i = 0; i < k; ++i) values[i] -= column[i * stride_] * value;
+    }
+  }
+
+  const Index width_, stride_;
+  Scratch<T> rows_;
+  Scratch<Index> atoms_;
+  Scratch<T> projections_, inverse_pivots_, overlaps_;
+  const Signal<T>* signal_ = nullptr;
+  Index size_ = 0;
+};

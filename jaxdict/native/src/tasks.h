@@ -1,0 +1,100 @@
+// What each kernel reads and writes, in the order that calls.py passes it.
+#pragma once
+
+#include <algorithm>
+
+#include "operands.h"
+
+namespace jaxdict {
+
+constexpr Index kPanel = 64;  // Atoms in a panel. Rows over the atoms are padded to whole panels.
+constexpr Index kTile = 6;    // Signals multiplied by a panel at once; 6 × 4 sums fill the registers.
+
+enum Status : std::int32_t { kOk = 0, kNotConverged = 1, kNonFinite = 2 };  // As in codes.py.
+
+constexpr Index round_up(Index size, Index multiple) { return (size + multiple - 1) / multiple * multiple; }
+
+// What every coder is given. An item is one signal.
+template <class T>
+struct CodingTask {
+  Index count, atoms, features, width;  // `width` is `atoms` with its padding.
+  Operand<const T> unit;                // atoms × features; each of norm 1 or 0.
+  Operand<const T> panels;              // The same, as panels of features × kPanel.
+  Operand<const T> inverse_norms;       // Of the caller's atoms; 0 for zero atoms and padding.
+  Operand<const T> gram;                // atoms × width; optional.
+  Operand<const T> signals;
+  Operand<const std::uint8_t> mask;  // Optional.
+  Operand<std::int32_t> status;
+
+  Index grain() const { return kTile * std::clamp<Index>((1 << 17) / (width * features), 1, 8); }
+
+ protected:
+  Items read(Buffers& buffers) {
+    const auto status_buffer = buffers.result(), unit_buffer = buffers.argument();
+    const Items items(status_buffer, 0);
+    count = items.count();
+    atoms = extent(unit_buffer, 2);
+    features = extent(unit_buffer, 1);
+    width = round_up(atoms, kPanel);
+    require(width <= INT32_MAX, "too many atoms");
+    unit = items.view<const T>(unit_buffer, {atoms, features});
+    panels = items.view<const T>(buffers.argument(), {width / kPanel, features, kPanel});
+    inverse_norms = items.view<const T>(buffers.argument(), {width});
+    gram = items.optional<const T>(buffers.argument(), {atoms, width});
+    signals = items.view<const T>(buffers.argument(), {features});
+    mask = items.optional<const std::uint8_t>(buffers.argument(), {features});
+    status = items.view<std::int32_t>(status_buffer, {});
+    return items;
+  }
+};
+
+template <class T>
+struct OmpTask : CodingTask<T> {
+  bool positive, order_recursive;
+  Index sparsity;
+  Operand<const T> max_residual;
+  Operand<std::int32_t> indices;
+  Operand<T> values;
+
+  OmpTask(Buffers buffers, bool positive, bool order_recursive)
+      : positive(positive), order_recursive(order_recursive) {
+    const Items items = this->read(buffers);
+    const auto index_buffer = buffers.result();
+    sparsity = extent(index_buffer, 1);
+    max_residual = items.view<const T>(buffers.argument(), {});
+    indices = items.view<std::int32_t>(index_buffer, {sparsity});
+    values = items.view<T>(buffers.result(), {sparsity});
+  }
+};
+
+// An item is one dictionary with all of its signals.
+template <class T>
+struct KsvdTask {
+  Index count, atoms, features, signals, slots;
+  T damping;
+  Operand<const T> dictionary, residuals, values;
+  Operand<const std::int32_t> indices;
+  Operand<const std::uint8_t> mask;  // Optional.
+  Operand<T> updated, scratch;
+
+  KsvdTask(Buffers buffers, double damping) : damping(T(damping)) {
+    const auto updated_buffer = buffers.result(), value_buffer = buffers.argument();
+    const Items items(updated_buffer, 2);
+    count = items.count();
+    atoms = extent(updated_buffer, 2);
+    features = extent(updated_buffer, 1);
+    signals = extent(value_buffer, 2);
+    slots = extent(value_buffer, 1);
+    values = items.view<const T>(value_buffer, {signals, slots});
+    indices = items.view<const std::int32_t>(buffers.argument(), {signals, slots});
+    dictionary = items.view<const T>(buffers.argument(), {atoms, features});
+    residuals = items.view<const T>(buffers.argument(), {signals, features});
+    mask = items.optional<const std::uint8_t>(buffers.argument(), {signals, features});
+    updated = items.view<T>(updated_buffer, {atoms, features});
+    scratch = items.view<T>(buffers.result(), {signals, features});
+  }
+
+  Index grain() const { return 1; }
+};
+
+}  // namespace jaxdict

@@ -1,0 +1,1 @@
+"""Restores whole images, sounds and videos, patch by patch."""

@@ -1,0 +1,146 @@
+"""Denoising by sparse coding of overlapping patches (Elad and Aharon 2006)."""
+
+import functools
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+from jaxtyping import Array, Inexact, PRNGKeyArray
+
+from ..checks import Data, as_array, as_count, as_key, as_setting, require_finite, working_dtype
+from ..coders.base import encode
+from ..coders.omp import OMP
+from ..codes import Status
+from ..dictionaries import dct_dictionary
+from ..learners.alternating import Alternating
+from ..learners.fit import fit
+from ..patches import Grid
+from ..updates.ksvd import KSVD
+from .tiling import blend_patches, channel_means, checked_tiling, sample_patches
+
+# Coding stops at a residual of noise_std · (√features + margin). The norm of pure noise varies by
+# about 0.7 noise_std at any patch size. Learning keeps further from the noise, so as not to learn it.
+_LEARNING_MARGIN, _CODING_MARGIN = 1.2, 0.65
+_BATCH_SIZE, _MAX_BATCHES = 16384, 8
+
+
+def denoise(
+    noisy: Data,
+    noise_std: ArrayLike,
+    *,
+    key: PRNGKeyArray | None = None,
+    dictionary: Data | None = None,
+    patch_shape: int | Sequence[int] | None = None,
+    stride: int | Sequence[int] | None = None,
+    n_atoms: int | None = None,
+    steps: int = 20,
+    progress: bool = False,
+) -> Inexact[Array, "..."]:
+    """Removes white noise from a sound, an image or a video.
+
+    Each patch is coded down to the level of the noise, and the overlapping results are averaged,
+    the sparser ones counting for more. The result is floating point, in the units of `noisy`, and
+    is not clipped.
+
+    Args:
+        noisy: 1 to 3 axes. A further last axis of at most 4 entries is taken for channels.
+        noise_std: The standard deviation of the noise, in the units of `noisy`.
+        key: For learning; not needed with a `dictionary`.
+        dictionary: Atoms for flattened patches without their means. By default they are learned
+            from `noisy` by `denoising_dictionary`.
+        patch_shape: Covers the leading axes, and makes the rest channels. By default 8×8 for a grey
+            image, 6×6 for a colour one, 128 for a sound and 4×6×6 for a grey video.
+        stride: The step between patches. By default, at most 64 patches cover an entry.
+        n_atoms: How many atoms to learn: by default twice the features, and at least 256.
+        steps: K-SVD steps, each on up to 16,384 patches. 0 keeps the cosine atoms that it starts from.
+        progress: Show progress bars.
+    """
+    signal, noise = _checked(noisy, noise_std)
+    grid, channels, atoms = checked_tiling("noisy", signal.shape, patch_shape, stride, dictionary)
+    if atoms is None:
+        atoms = _checked_learn(signal, noise, key, grid, channels, n_atoms, steps, progress)
+    return _denoise(signal, noise, atoms, grid, channels, bool(progress))
+
+
+def denoising_dictionary(
+    noisy: Data,
+    noise_std: ArrayLike,
+    *,
+    key: PRNGKeyArray,
+    patch_shape: int | Sequence[int] | None = None,
+    n_atoms: int | None = None,
+    steps: int = 20,
+    progress: bool = False,
+) -> Inexact[Array, "atoms features"]:
+    """The atoms that `denoise` learns from these same arguments, to look at or to use again."""
+    signal, noise = _checked(noisy, noise_std)
+    grid, channels, _ = checked_tiling("noisy", signal.shape, patch_shape, None, None)
+    return _checked_learn(signal, noise, key, grid, channels, n_atoms, steps, progress)
+
+
+def _checked(noisy: Data, noise_std: ArrayLike) -> tuple[Array, Array]:
+    signal = as_array("noisy", noisy)
+    require_finite("noisy", signal, "; jd.inpaint fills in missing entries")
+    return signal, as_setting("noise_std", noise_std)
+
+
+def _checked_learn(
+    signal: Array,
+    noise: Array,
+    key: PRNGKeyArray | None,
+    grid: Grid,
+    channels: int,
+    n_atoms: int | None,
+    steps: int,
+    progress: bool,
+) -> Array:
+    n_atoms = max(256, 2 * math.prod(grid.patch_shape)) if n_atoms is None else n_atoms
+    start = dct_dictionary(grid.patch_shape, n_atoms)
+    return _learn(
+        signal, noise, start, as_key(key), grid, channels, as_count("steps", steps, 0), bool(progress)
+    )
+
+
+@functools.partial(jax.jit, static_argnums=(4, 5, 6, 7))
+def _learn(
+    signal: Array,
+    noise: Array,
+    start: Array,
+    key: PRNGKeyArray,
+    grid: Grid,
+    channels: int,
+    steps: int,
+    progress: bool,
+) -> Array:
+    signal, features = signal.astype(working_dtype(signal)), start.shape[1]
+    sample_key, fit_key = jax.random.split(key)
+    patches = sample_patches(sample_key, grid, signal, _MAX_BATCHES * _BATCH_SIZE)
+    coder = OMP(max(features // 4, 8), noise * (features**0.5 + _LEARNING_MARGIN))
+    learner = Alternating(coder, KSVD(), upkeep=None)  # Upkeep would turn noisy patches into atoms.
+    batches = -(-len(patches) // _BATCH_SIZE)
+    size = len(patches) // batches  # Equal batches: K-SVD would overfit a small last one.
+    patches = patches[: batches * size]
+    state = learner.init(start.astype(signal.dtype))
+    centred = patches - channel_means(patches, channels)
+    return fit(learner, state, centred, key=fit_key, steps=steps, batch_size=size, progress=progress)[
+        0
+    ].dictionary
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4, 5))
+def _denoise(
+    signal: Array, noise: Array, dictionary: Array, grid: Grid, channels: int, progress: bool
+) -> Array:
+    signal, features = signal.astype(working_dtype(signal, dictionary)), dictionary.shape[1]
+    coder = OMP(features, noise * (features**0.5 + _CODING_MARGIN), order_recursive=True)
+
+    def estimate(patches: Array) -> tuple[Array, Array]:
+        means = channel_means(patches, channels)
+        codes = encode(coder, dictionary, patches - means)
+        weights = jnp.where(codes.status < Status.NON_FINITE, 1 / (1 + codes.nonzeros()), 0)
+        return means + codes.decode(dictionary), weights.astype(patches.real.dtype)[:, None]
+
+    blended, weights = blend_patches(estimate, grid, signal, progress="denoising" if progress else None)
+    return jnp.where(weights > 0, blended, signal)

@@ -1,0 +1,129 @@
+"""The patch pipeline that every restoration shares: choose a grid, sample it, and blend estimates."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Inexact, PRNGKeyArray
+
+from ..checks import Data, as_matrix, require_finite
+from ..chunks import by_platform, split_chunks
+from ..linalg import divide_or_zero
+from ..patches import Grid, Shape
+from ..progress import report
+from ..shuffle import shuffled
+
+_MAX_CHANNELS = 4
+_MAX_OVERLAP = 64  # Averaging more patches over an entry costs time and gains little.
+# By the number of axes: for one channel, and for several.
+_PATCH_SHAPES = {1: ((128,), (64,)), 2: ((8, 8), (6, 6)), 3: ((4, 6, 6), (3, 5, 5))}
+
+
+def checked_tiling(
+    name: str,
+    shape: Shape,
+    patch_shape: int | Sequence[int] | None,
+    stride: int | Sequence[int] | None,
+    dictionary: Data | None,
+) -> tuple[Grid, int, Array | None]:
+    """The grid, the number of channels and the dictionary, with defaults for what is None."""
+    atoms = None if dictionary is None else as_matrix("dictionary", dictionary, "atoms")
+    if patch_shape is None:
+        patch_shape = _default_patch_shape(name, shape, None if atoms is None else atoms.shape[1])
+    axes = len(patch_shape) if isinstance(patch_shape, Sequence) else 1
+    patch = Grid.checked(shape, patch_shape, 1).patch_shape
+    grid = Grid.checked(shape, patch_shape, _default_stride(patch[:axes]) if stride is None else stride)
+    grid.require_cover()
+    if atoms is not None:
+        require_finite("dictionary", atoms)
+        if atoms.shape[1] != math.prod(patch):
+            raise ValueError(
+                f"dictionary must have {math.prod(patch)} features for patches of shape {patch}, got shape "
+                f"{atoms.shape}; pass the patch_shape that it was learned with"
+            )
+    return grid, math.prod(shape[axes:]), atoms
+
+
+def _default_patch_shape(name: str, shape: Shape, features: int | None) -> Shape:
+    axes = len(shape) - (len(shape) > 1 and shape[-1] <= _MAX_CHANNELS)
+    if axes not in _PATCH_SHAPES or 0 in shape:
+        raise ValueError(
+            f"{name} must have 1 to 3 non-empty axes, then at most {_MAX_CHANNELS} channels, got shape {shape}; "
+            "pass patch_shape for other layouts"
+        )
+    channels = math.prod(shape[axes:])
+    usual = tuple(min(pair) for pair in zip(_PATCH_SHAPES[axes][channels > 1], shape, strict=False))
+    if features is None or features == channels * math.prod(usual):
+        return usual
+    side = round((features / channels) ** (1 / axes))
+    return (side,) * axes if channels * side**axes == features else usual
+
+
+def _default_stride(patch: Shape) -> Shape:
+    strides = [1] * len(patch)
+    while math.prod(patch) > _MAX_OVERLAP * math.prod(strides):
+        strides[max(range(len(patch)), key=lambda axis: patch[axis] / strides[axis])] += 1
+    return tuple(strides)
+
+
+def _rows(grid: Grid, signals: Any, numbers: Array) -> Any:
+    return jax.tree.map(lambda signal: grid.gather(signal, numbers).reshape(len(numbers), -1), signals)
+
+
+def sample_patches(key: PRNGKeyArray, grid: Grid, signals: Any, limit: int) -> Any:
+    """Up to `limit` flattened patches, from any position, of each of some aligned signals."""
+    dense = Grid(grid.signal_shape, grid.patch_shape, (1,) * len(grid.strides))
+    return _rows(dense, signals, shuffled(key, jnp.arange(min(limit, dense.size)), dense.size))
+
+
+def channel_means(
+    patches: Inexact[Array, "n features"], channels: int, mask: Bool[Array, "n features"] | None = None
+) -> Inexact[Array, "n features"]:
+    """Each channel's mean over the observed entries, in the shape of the patches."""
+    planes = patches.reshape(len(patches), -1, channels)
+    if mask is None:
+        means = planes.mean(1, keepdims=True)
+    else:
+        seen = mask.reshape(planes.shape)
+        counts = seen.sum(1, keepdims=True).astype(planes.real.dtype)
+        means = divide_or_zero(jnp.where(seen, planes, 0).sum(1, keepdims=True), counts)
+    return jnp.broadcast_to(means, planes.shape).reshape(patches.shape)
+
+
+def blend_patches(
+    estimate: Callable[..., tuple[Inexact[Array, "n features"], Float[Array, "n #features"]]],
+    grid: Grid,
+    *signals: Array | None,
+    progress: str | None = None,
+) -> tuple[Array, Array]:
+    """The weighted mean of the estimates of every patch, and the total weight, at each entry.
+
+    `estimate` maps flattened patches of each signal to estimates and their weights. It sees a
+    chunk at a time, so the patches are never all in memory.
+    """
+    estimate = jax.jit(estimate)  # So that it is traced once.
+    like = signals[0]
+    assert like is not None
+
+    def blend(on_cpu: bool) -> tuple[Array, Array]:
+        size = max((1 << 18 if on_cpu else 1 << 24) // math.prod(grid.patch_shape), 256)
+        chunks = split_chunks(jnp.arange(1, grid.size + 1, dtype=jnp.int32), size) - 1  # Padding is -1.
+
+        @jax.checkpoint
+        def add(totals: tuple[Array, Array], index: Array) -> tuple[tuple[Array, Array], None]:
+            numbers = jnp.maximum(chunks[index], 0)
+            patches, weights = estimate(*_rows(grid, signals, numbers))
+            weights = jnp.broadcast_to(jnp.where(chunks[index, :, None] >= 0, weights, 0), patches.shape)
+            terms = jnp.where(weights > 0, patches, 0) * weights, weights
+            if progress:
+                report(progress, index, len(chunks))
+            shape = (-1, *grid.patch_shape)
+            return jax.tree.map(lambda a, b: grid.scatter(a, numbers, b.reshape(shape)), totals, terms), None
+
+        return lax.scan(add, (jnp.zeros_like(like), jnp.zeros_like(like.real)), jnp.arange(len(chunks)))[0]
+
+    sums, weights = blend(True) if progress else by_platform(blend)  # A branch cannot drop a host callback.
+    return divide_or_zero(sums, weights), weights

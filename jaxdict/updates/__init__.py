@@ -1,0 +1,1 @@
+"""Update rules: each improves a dictionary, given signals coded over it."""
