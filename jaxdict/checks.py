@@ -104,9 +104,7 @@ def as_setting(name: str, value: ArrayLike, *, positive: bool = False, at_most: 
     if not is_traced(setting):
         number = float(setting)
         if not (0 <= number <= at_most and np.isfinite(number)) or (positive and number == 0):
-            bounds = ("above 0" if positive else "at least 0") + (
-                f" and at most {at_most}" * (at_most < np.inf)
-            )
+            bounds = ("above 0" if positive else "at least 0") + (f" and at most {at_most}" * (at_most < np.inf))
             raise ValueError(f"{name} must be finite, {bounds}, got {number}")
     return jnp.asarray(setting, float)
 

@@ -21,9 +21,7 @@ def by_platform(pure: Callable[[bool], Result], kernel: Callable[[], Result] | N
 
 def chunk_size(bytes_per_row: int, on_cpu: bool) -> int:
     if on_cpu:  # The lower limit keeps products with a large dictionary from waiting on memory.
-        return min(
-            max(CPU_BYTES // bytes_per_row, min(128, ACCELERATOR_BYTES // 4 // bytes_per_row), 1), 1024
-        )
+        return min(max(CPU_BYTES // bytes_per_row, min(128, ACCELERATOR_BYTES // 4 // bytes_per_row), 1), 1024)
     return max(ACCELERATOR_BYTES // bytes_per_row, 1)
 
 
@@ -45,9 +43,7 @@ def map_chunks(function: Callable[..., Result], *rows: Any, size: int) -> Result
 
     def fill(chunk: Array, results: Result) -> Result:
         start = jnp.minimum(chunk * size, count - size)  # The last chunk overlaps the one before.
-        return jax.tree.map(
-            lambda a, b: lax.dynamic_update_slice_in_dim(a, b, start, 0), results, apply(start)
-        )
+        return jax.tree.map(lambda a, b: lax.dynamic_update_slice_in_dim(a, b, start, 0), results, apply(start))
 
     # The first chunk's value is never used, so the compiler drops it.
     blank = jax.tree.map(lambda leaf: jnp.zeros_like(leaf, shape=(count, *leaf.shape[1:])), apply(0))

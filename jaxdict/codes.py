@@ -50,9 +50,7 @@ class Codes(eqx.Module):
         """The signals `Z @ D`, without forming all of `Z`."""
         dictionary = as_matrix("D", D, "atoms")
         if len(dictionary) != self.n_atoms:
-            raise ValueError(
-                f"D must have the {self.n_atoms} atoms of these codes, got shape {dictionary.shape}"
-            )
+            raise ValueError(f"D must have the {self.n_atoms} atoms of these codes, got shape {dictionary.shape}")
         return combine(self.values, self.indices, dictionary)
 
     def nonzeros(self) -> Int[Array, " *batch"]:

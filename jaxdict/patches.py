@@ -35,9 +35,7 @@ class Grid:
         if not isinstance(stride, Sequence):
             strides *= len(patch)
         if len(strides) > len(patch):
-            raise ValueError(
-                f"stride must be an int, or one for each axis of patch_shape {patch}, got {stride}"
-            )
+            raise ValueError(f"stride must be an int, or one for each axis of patch_shape {patch}, got {stride}")
         channels = signal_shape[len(patch) :]
         return Grid(signal_shape, patch + channels, strides + (1,) * (len(signal_shape) - len(strides)))
 
@@ -53,9 +51,7 @@ class Grid:
     def require_cover(self) -> None:
         for size, patch, stride in zip(self.signal_shape, self.patch_shape, self.strides, strict=True):
             if min(stride, size - patch) > patch:
-                raise ValueError(
-                    f"stride {stride} is over the patch's size {patch}, which leaves entries uncovered"
-                )
+                raise ValueError(f"stride {stride} is over the patch's size {patch}, which leaves entries uncovered")
 
     def corners(self, numbers: Int[Array, " n"]) -> Int[Array, "n axes"]:
         axes = zip(
@@ -65,9 +61,7 @@ class Grid:
             self.patch_shape,
             strict=True,
         )
-        return jnp.stack(
-            [jnp.minimum(place * stride, size - patch) for place, stride, size, patch in axes], 1
-        )
+        return jnp.stack([jnp.minimum(place * stride, size - patch) for place, stride, size, patch in axes], 1)
 
     def gather(self, signal: Array, numbers: Int[Array, " n"]) -> Array:
         axes = tuple(range(signal.ndim))
@@ -85,9 +79,7 @@ class Grid:
         total = jnp.ones((), dtype)
         for size, patch, stride in zip(self.signal_shape, self.patch_shape, self.strides, strict=True):
             line = Grid((size,), (patch,), (stride,))
-            counts = line.scatter(
-                jnp.zeros(size, dtype), jnp.arange(line.size), jnp.ones((line.size, patch), dtype)
-            )
+            counts = line.scatter(jnp.zeros(size, dtype), jnp.arange(line.size), jnp.ones((line.size, patch), dtype))
             total = total[..., None] * counts.reshape((1,) * total.ndim + (size,))
         return total
 

@@ -58,9 +58,7 @@ def atoms(D: Data, patch_shape: int | Sequence[int] | None = None, ax: Axes | No
     count, height, width, *colour = tiles.shape
     columns = min(math.ceil(math.sqrt(count * height / width)), count)
     padding = [(0, -count % columns), (1, 0), (1, 0)] + [(0, 0)] * len(colour)
-    cells = np.pad((tiles + 1) / 2, padding, constant_values=1).reshape(
-        -1, columns, height + 1, width + 1, *colour
-    )
+    cells = np.pad((tiles + 1) / 2, padding, constant_values=1).reshape(-1, columns, height + 1, width + 1, *colour)
     mosaic = cells.swapaxes(1, 2).reshape(-1, columns * (width + 1), *colour)[1:, 1:]
     ax.imshow(mosaic, cmap="gray", vmin=0, vmax=1, interpolation="nearest")
     return ax

@@ -27,7 +27,5 @@ def shuffled(key: PRNGKeyArray, positions: Int[Array, " n"], count: int) -> Int[
     def walk(numbers: Array) -> Array:
         return jnp.where(numbers >= count, permute(numbers), numbers)
 
-    numbers = lax.while_loop(
-        lambda numbers: (numbers >= count).any(), walk, permute(positions.astype(jnp.uint32))
-    )
+    numbers = lax.while_loop(lambda numbers: (numbers >= count).any(), walk, permute(positions.astype(jnp.uint32)))
     return numbers.astype(jnp.int32)

@@ -61,9 +61,7 @@ class OMP(Coder):
 
         def kernel() -> Codes:
             flags = {"positive": self.positive, "order_recursive": self.order_recursive}
-            status, indices, values = calls.omp(
-                dictionary, signals, mask, self.max_residual, sparsity, **flags
-            )
+            status, indices, values = calls.omp(dictionary, signals, mask, self.max_residual, sparsity, **flags)
             return Codes(values, indices, status, len(dictionary))
 
         pure = functools.partial(self._solve_in_jax, dictionary, signals, mask, sparsity)
@@ -87,12 +85,6 @@ class OMP(Coder):
             return solve_in_chunks(solve, dictionary, signals, mask, size)
 
         # Unrolled steps are slow to compile, which only many signals repay.
-        if (
-            on_cpu
-            and mask is None
-            and not self.positive
-            and sparsity <= 12
-            and n_atoms <= 2048 <= len(signals)
-        ):
+        if on_cpu and mask is None and not self.positive and sparsity <= 12 and n_atoms <= 2048 <= len(signals):
             return lax.cond(max_residual == 0, with_gram, with_residuals)
         return with_residuals()

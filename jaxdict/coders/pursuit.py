@@ -96,7 +96,7 @@ def pursue_with_gram(problem: Problem, gram: Array, sparsity: int, order_recursi
     steps = []
     for _ in range(sparsity):
         chosen = best_atoms(correlations, distances)
-        overlaps = [take(row, chosen) for row in rows]
+        overlaps = [take(row, chosen).conj() for row in rows]
         correlation = take(correlations, chosen)
         pivots = jnp.ones_like(energy) - sum(map(abs_squared, overlaps))
         running &= independent(pivots) & above_noise(correlation, energy)
@@ -115,7 +115,5 @@ def pursue_with_gram(problem: Problem, gram: Array, sparsity: int, order_recursi
     for slot in reversed(range(sparsity)):
         values[slot] *= inverses[slot]
         for earlier_slot, overlap in enumerate(factor[slot]):
-            values[earlier_slot] -= overlap.conj() * values[slot]
-    return problem.codes(
-        lax.optimization_barrier(jnp.stack(values, 1)), jnp.stack(indices, 1), jnp.ones_like(running)
-    )
+            values[earlier_slot] -= overlap * values[slot]
+    return problem.codes(lax.optimization_barrier(jnp.stack(values, 1)), jnp.stack(indices, 1), jnp.ones_like(running))

@@ -26,7 +26,11 @@ def above_noise(correlations: Array, energy: Float[Array, " n"]) -> Bool[Array, 
 def best_atoms(correlations: Array, distances: Float[Array, "n atoms"] | None) -> Int[Array, " n"]:
     """By correlation or, given squared distances from the span, by the fall in the residual."""
     scores = abs_squared(correlations)
-    return argmax(scores if distances is None else jnp.where(independent(distances), scores / distances, 0))
+    if distances is None:
+        return argmax(scores)
+    # Atoms very near the span are ranked as if they were not: a run of them would ruin the conditioning.
+    safe = 0.02 if distances.dtype == jnp.float32 else 1e-6
+    return argmax(jnp.where(independent(distances), scores / jnp.maximum(distances, safe), 0))
 
 
 def widen(array: Array, size: int, *axes: int) -> Array:

@@ -73,9 +73,7 @@ class Alternating(Learner[AlternatingState]):
             jax.eval_shape(_start, self.update, state.dictionary).memory
         ):
             rule = type(self.update).__name__
-            raise ValueError(
-                f"state was made for another rule than {rule}; use learner.init(state.dictionary)"
-            )
+            raise ValueError(f"state was made for another rule than {rule}; use learner.init(state.dictionary)")
         if labels is not None:
             raise ValueError("labels were given, but Alternating learns without them")
         return checked_batch(name, X, mask, state.dictionary)
@@ -85,16 +83,12 @@ class Alternating(Learner[AlternatingState]):
         like = jax.eval_shape(_start, self.update, dictionary)
         return jax.tree.map(lambda leaf, target: leaf.astype(target.dtype), state, like)
 
-    def advance(
-        self, state: AlternatingState, batch: Batch, key: PRNGKeyArray
-    ) -> tuple[AlternatingState, Info]:
+    def advance(self, state: AlternatingState, batch: Batch, key: PRNGKeyArray) -> tuple[AlternatingState, Info]:
         coded, info = self._code(state.dictionary, batch)
         memory, dictionary = self.update.update(state.memory, state.dictionary, coded)
         idle = state.idle
         if self.upkeep is not None:
-            dictionary, idle, replaced = self.upkeep.apply(
-                self.update, state.dictionary, dictionary, idle, coded
-            )
+            dictionary, idle, replaced = self.upkeep.apply(self.update, state.dictionary, dictionary, idle, coded)
             memory = self.update.forget(memory, replaced)
             info = dataclasses.replace(info, replaced=replaced.sum(dtype=jnp.int32))
         return dataclasses.replace(state, dictionary=dictionary, memory=memory, idle=idle), info

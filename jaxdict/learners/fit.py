@@ -61,16 +61,10 @@ def fit(
     if batch_size is not None:
         batch_size = as_count("batch_size", batch_size)
         if not learner.takes_minibatches:
-            raise ValueError(
-                f"batch_size must be None: {type(learner).__name__} learns from all of X at once"
-            )
+            raise ValueError(f"batch_size must be None: {type(learner).__name__} learns from all of X at once")
         batch_size = None if batch_size >= len(data.signals) else batch_size
-    watch = Watch.checked(
-        learner, state, validation, validation_mask, validation_labels, validate_every, patience
-    )
-    return _fit(
-        learner, state, data, watch, as_key(key), as_count("steps", steps, 0), batch_size, bool(progress)
-    )
+    watch = Watch.checked(learner, state, validation, validation_mask, validation_labels, validate_every, patience)
+    return _fit(learner, state, data, watch, as_key(key), as_count("steps", steps, 0), batch_size, bool(progress))
 
 
 @functools.partial(jax.jit, static_argnums=(5, 6, 7))
@@ -89,17 +83,13 @@ def _fit(
     @jax.jit
     def advance(state: State) -> tuple[State, Info]:
         batch = data if batch_size is None else _minibatch(data, order_key, state.step, batch_size)
-        return watch.measure(
-            learner, *take_step(learner, state, batch, jax.random.fold_in(step_key, state.step))
-        )
+        return watch.measure(learner, *take_step(learner, state, batch, jax.random.fold_in(step_key, state.step)))
 
     def rest(state: State) -> tuple[State, Info]:
         return state, jax.tree.map(blank_like, jax.eval_shape(advance, state)[1])
 
     def scan_step(state: State, index: Array) -> tuple[State, Info]:
-        state, info = (
-            advance(state) if watch.patience is None else lax.cond(watch.stops(state), rest, advance, state)
-        )
+        state, info = advance(state) if watch.patience is None else lax.cond(watch.stops(state), rest, advance, state)
         if progress:
             report("learning", index, steps, loss=info.loss)
         return state, info

@@ -51,9 +51,7 @@ class Upkeep(eqx.Module):
         new, replaced = lax.cond(worn.any(), lambda: self._replace(rule, old, new, worn, batch), otherwise)
         return new, jnp.where(replaced, 0, idle), replaced
 
-    def _replace(
-        self, rule: UpdateRule, old: Array, new: Array, worn: Array, batch: CodedBatch
-    ) -> tuple[Array, Array]:
+    def _replace(self, rule: UpdateRule, old: Array, new: Array, worn: Array, batch: CodedBatch) -> tuple[Array, Array]:
         errors = squared_norm(lax.stop_gradient(batch.residuals))
         errors, rows = lax.top_k(errors, min(len(errors), max(256, len(new) // 8)))
         codes = batch.codes
@@ -63,9 +61,7 @@ class Upkeep(eqx.Module):
 
         like_an_atom = jnp.abs(matmul(candidates, adjoint(new))) > self.max_cosine
         usable = (norms > 0) & (errors > (64 * epsilon(errors) * norms) ** 2)
-        usable &= ~(like_an_atom & ~worn[None]).any(1) & (
-            highest_cosines(candidates, errors) <= self.max_cosine
-        )
+        usable &= ~(like_an_atom & ~worn[None]).any(1) & (highest_cosines(candidates, errors) <= self.max_cosine)
         turn = jnp.cumsum(worn) - 1
         replaced = worn & (turn < usable.sum())
         chosen = jnp.nonzero(usable, size=len(usable))[0][jnp.clip(turn, 0, len(usable) - 1)]

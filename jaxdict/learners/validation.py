@@ -38,9 +38,7 @@ class Watch(eqx.Module):
             if signals is None and value is not None:
                 raise ValueError(f"{name} needs a validation set, but validation is None")
         return Watch(
-            None
-            if signals is None
-            else jax.device_put(learner.check(state, signals, mask, labels, "validation")),
+            None if signals is None else jax.device_put(learner.check(state, signals, mask, labels, "validation")),
             as_count("validate_every", every),
             None if patience is None else as_count("patience", patience),
         )
@@ -55,9 +53,7 @@ class Watch(eqx.Module):
         due = state.step % self.every == 0
         loss, error = lax.cond(
             due,
-            lambda: jax.tree.map(
-                lambda figure: figure.astype(info.loss.dtype), learner.evaluate(state, self.data)
-            ),
+            lambda: jax.tree.map(lambda figure: figure.astype(info.loss.dtype), learner.evaluate(state, self.data)),
             lambda: (blank_like(info.loss), blank_like(info.loss)),
         )
         rounded = lax.stop_gradient(loss).astype(state.best_validation.dtype)

@@ -20,9 +20,7 @@ def handles(dictionary: Array) -> bool:
 def _call(name: str, results: list[tuple[tuple[int, ...], Any]], *operands: Array, **settings: Any) -> Any:
     aliases = settings.pop("aliases", None)
     structs = [jax.ShapeDtypeStruct(shape, dtype) for shape, dtype in results]
-    kernel = jax.ffi.ffi_call(
-        f"jaxdict_{name}", structs, vmap_method="expand_dims", input_output_aliases=aliases
-    )
+    kernel = jax.ffi.ffi_call(f"jaxdict_{name}", structs, vmap_method="expand_dims", input_output_aliases=aliases)
     return kernel(*operands, **settings)
 
 

@@ -98,9 +98,7 @@ def _checked_learn(
 ) -> Array:
     n_atoms = max(256, 2 * math.prod(grid.patch_shape)) if n_atoms is None else n_atoms
     start = dct_dictionary(grid.patch_shape, n_atoms)
-    return _learn(
-        signal, noise, start, as_key(key), grid, channels, as_count("steps", steps, 0), bool(progress)
-    )
+    return _learn(signal, noise, start, as_key(key), grid, channels, as_count("steps", steps, 0), bool(progress))
 
 
 @functools.partial(jax.jit, static_argnums=(4, 5, 6, 7))
@@ -124,15 +122,11 @@ def _learn(
     patches = patches[: batches * size]
     state = learner.init(start.astype(signal.dtype))
     centred = patches - channel_means(patches, channels)
-    return fit(learner, state, centred, key=fit_key, steps=steps, batch_size=size, progress=progress)[
-        0
-    ].dictionary
+    return fit(learner, state, centred, key=fit_key, steps=steps, batch_size=size, progress=progress)[0].dictionary
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4, 5))
-def _denoise(
-    signal: Array, noise: Array, dictionary: Array, grid: Grid, channels: int, progress: bool
-) -> Array:
+def _denoise(signal: Array, noise: Array, dictionary: Array, grid: Grid, channels: int, progress: bool) -> Array:
     signal, features = signal.astype(working_dtype(signal, dictionary)), dictionary.shape[1]
     coder = OMP(features, noise * (features**0.5 + _CODING_MARGIN), order_recursive=True)
 

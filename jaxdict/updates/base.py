@@ -38,9 +38,7 @@ class UpdateRule(eqx.Module):
         return None
 
     @abc.abstractmethod
-    def update(
-        self, memory: Any, dictionary: Inexact[Array, "atoms features"], batch: CodedBatch
-    ) -> tuple[Any, Array]:
+    def update(self, memory: Any, dictionary: Inexact[Array, "atoms features"], batch: CodedBatch) -> tuple[Any, Array]:
         """The new memory, and a dictionary of finite unit atoms."""
 
     def forget(self, memory: Any, replaced: Bool[Array, " atoms"]) -> Any:

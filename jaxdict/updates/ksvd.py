@@ -63,21 +63,15 @@ class _Users(NamedTuple):
         return (self.values.conj() * self.targets).sum(0), weights.sum(0), squares.sum()
 
 
-def _fit_atom(
-    atom: Array, total: Callable[[Callable[[_Users], Any]], Any], exact: bool, masked: bool
-) -> Array:
+def _fit_atom(atom: Array, total: Callable[[Callable[[_Users], Any]], Any], exact: bool, masked: bool) -> Array:
     """The new atom. `total(f)` sums `f` over all of the atom's users."""
 
     def power_step(atom: Array, products: Array, weights: Array, energy: Array) -> Array:
         damping = _DAMPING * energy
-        return normalise_or(
-            divide_or_zero(products + damping * atom, weights + damping) if masked else products, atom
-        )
+        return normalise_or(divide_or_zero(products + damping * atom, weights + damping) if masked else products, atom)
 
     if exact and not masked:
-        spectrum, vectors = jnp.linalg.eigh(
-            total(lambda users: matmul(adjoint(users.targets), users.targets))
-        )
+        spectrum, vectors = jnp.linalg.eigh(total(lambda users: matmul(adjoint(users.targets), users.targets)))
         overlap = (vectors[:, -1] * atom).sum()
         leading = vectors[:, -1].conj() * jnp.where(overlap == 0, 1, jnp.sign(overlap))
         return normalise_or(jnp.where(spectrum[-1] > 0, leading, 0), atom)
@@ -136,9 +130,7 @@ def _sweep(
             def add(number: Array, sums: Any) -> Any:
                 return jax.tree.map(jnp.add, sums, function(gather(number, residuals)[1]))
 
-            return lax.fori_loop(
-                0, blocks, add, jax.tree.map(jnp.zeros_like, function(gather(0, residuals)[1]))
-            )
+            return lax.fori_loop(0, blocks, add, jax.tree.map(jnp.zeros_like, function(gather(0, residuals)[1])))
 
         fitted = _fit_atom(atom, total, exact, mask is not None)
 

@@ -18,9 +18,7 @@ def code_gram(codes: Codes) -> Inexact[Array, "atoms atoms"]:
     def product(values: Array, indices: Array) -> Array:
         if sparse:
             blank = jnp.zeros_like(values, shape=(n_atoms, n_atoms))
-            return blank.at[indices[:, :, None], indices[:, None]].add(
-                values.conj()[:, :, None] * values[:, None]
-            )
+            return blank.at[indices[:, :, None], indices[:, None]].add(values.conj()[:, :, None] * values[:, None])
         dense = values if indices is None else scatter(values, indices, n_atoms)
         return matmul(adjoint(dense), dense)
 

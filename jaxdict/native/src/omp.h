@@ -11,7 +11,7 @@ struct OmpRanking {
     if constexpr (OrderRecursive) {
       const Vector<T> left = load(distances + k) - new_direction * new_direction;
       store(distances + k, left);
-      scores = left > kMinPivot<T> ? scores * magnitude(correlations) / left : Vector<T>{};
+      scores = left > kMinPivot<T> ? scores * magnitude(correlations) / larger(left, Vector<T>{} + kSafePivot<T>) : Vector<T>{};
     }
     best.offer(scores);
   }
@@ -40,7 +40,7 @@ class Omp {
   bool step() {
     if (next_ < 0) return false;
     const T correlation = signal_->correlations[next_], pivot = support_.pivot(next_);
-    if (!(pivot > kMinPivot<T> && above_noise(correlation, signal_->energy))) return false;
+    if (!above_noise(correlation, signal_->energy) || !support_.independent(pivot, fitted_)) return false;
     Ranking ranking{distances_, {}};
     energy_ -= support_.add(next_, pivot, correlation, ranking);
     next_ = Positive && drop_negative() ? best_atom() : ranking.best.position(signal_->atoms);

@@ -4,9 +4,11 @@
 // the atoms. Adding an atom then updates every correlation without solving a system, and the rows
 // at the chosen atoms' positions are the Cholesky factor that gives the coefficients at the end.
 
-// Both thresholds are those of coders/selection.py.
+// The thresholds are those of coders/selection.py.
 template <class T>
 constexpr T kMinPivot = 64 * kEpsilon<T>;  // Squared distance from the span, below which an atom is in it.
+template <class T>
+constexpr T kSafePivot = sizeof(T) == 4 ? 0.02 : 1e-6;  // Above this, an atom does little harm to the conditioning.
 
 template <class T>
 inline bool above_noise(T correlation, T energy) {
@@ -38,6 +40,19 @@ class Support {
       distance -= overlaps_[i] * overlaps_[i];
     }
     return distance;
+  }
+
+  // The combination of the chosen atoms that is nearest to the one last given to `pivot`.
+  void nearest(T* out) const {
+    std::copy_n(overlaps_.data(), size_, out);
+    back_substitute(out);
+  }
+
+  // Whether that pivot is more than its own rounding error, which grows with the combination.
+  bool independent(T pivot, T* scratch) const {
+    if (pivot > 4 * kSafePivot<T>) return true;
+    nearest(scratch);
+    return pivot > kMinPivot<T> + 8 * kEpsilon<T> * dot(scratch, scratch, size_);
   }
 
   // Adds an atom and lowers its correlation by `excess`. Each vector of new correlations goes to

@@ -1,0 +1,31 @@
+import contextlib
+import os
+
+import jax
+import pytest
+
+import jaxdict as jd
+
+os.environ["MPLBACKEND"] = "agg"
+jax.config.update("jax_numpy_rank_promotion", "raise")
+
+
+@pytest.fixture(params=["native", "jax"])
+def path(request):
+    """Runs a test on the CPU kernels, and again in pure JAX."""
+    if request.param == "native" and not jd.native.enabled():
+        pytest.skip(jd.native.describe())
+    with jd.native.disabled() if request.param == "jax" else contextlib.nullcontext():
+        yield request.param
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64():
+        yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _release_compiled_code():
+    yield
+    jax.clear_caches()  # Thousands of live programs would pass the limit on memory maps.

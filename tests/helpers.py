@@ -1,0 +1,75 @@
+"""Seeded data, made with NumPy so that it is the same under every JAX."""
+
+import contextlib
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+
+KEY = jax.random.key(0)
+ROOT = Path(__file__).parent.parent
+
+
+def normal(seed, *shape, dtype=np.float32):
+    rng = np.random.default_rng(seed)
+    values = rng.normal(size=shape)
+    if np.issubdtype(dtype, np.complexfloating):
+        values = values + 1j * rng.normal(size=shape)
+    return values.astype(dtype)
+
+
+def unit(rows):
+    return rows / np.linalg.norm(rows, axis=-1, keepdims=True)
+
+
+def random_mask(seed, shape, observed=0.7):
+    return np.random.default_rng(seed).random(shape) < observed
+
+
+def planted(seed, n=40, atoms=24, features=16, sparsity=3, noise=0.05, dtype=np.float32):
+    """A unit dictionary, sparse codes, and their noisy signals."""
+    rng = np.random.default_rng(seed)
+    D, Z = unit(normal(seed + 1000, atoms, features, dtype=dtype)), np.zeros((n, atoms), dtype)
+    values = normal(seed + 2000, n, sparsity, dtype=dtype)
+    np.put_along_axis(
+        Z, rng.random((n, atoms)).argsort(1)[:, :sparsity], values + 0.5 * unit(values[..., None])[..., 0], 1
+    )
+    return D, Z, Z @ D + noise * normal(seed + 3000, n, features, dtype=dtype)
+
+
+def close(actual, expected, tolerance=1e-4):
+    """Agreement relative to the largest expected entry, and no NaN."""
+    expected = np.asarray(expected)
+    assert np.shape(actual) == expected.shape
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * np.abs(expected).max(), equal_nan=False)
+
+
+@contextlib.contextmanager
+def compilations():
+    """A list that gains an entry whenever XLA compiles."""
+    events = []
+
+    def listen(event, duration, **details):
+        if event.endswith("backend_compile_duration"):
+            events.append(details)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield events
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def run_python(*arguments, cwd=None, **environment):
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        env=os.environ | environment,
+        cwd=cwd,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout

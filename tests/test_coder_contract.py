@@ -1,0 +1,139 @@
+"""What every coder promises, on both paths."""
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import close, compilations, normal, planted, random_mask
+
+import jaxdict as jd
+
+# Each takes the scale of the signals, which its settings follow.
+CODERS = {
+    "omp": lambda scale=1.0: jd.OMP(4, max_residual=0.3 * scale),
+    "omp-recursive": lambda scale=1.0: jd.OMP(4, max_residual=0.3 * scale, order_recursive=True),
+    "omp-positive": lambda scale=1.0: jd.OMP(4, max_residual=0.3 * scale, positive=True),
+}
+D, Z, X = planted(0)
+MASK = random_mask(1, X.shape, 0.8)
+
+
+@pytest.fixture(params=CODERS)
+def make(request):
+    return CODERS[request.param]
+
+
+def dense(coder, D, X, mask=None):
+    return np.asarray(jd.encode(coder, D, X, mask).dense())
+
+
+def test_codes_describe_themselves(make, path):
+    codes = jd.encode(make(), D, X)
+    chex.assert_type(codes.values, np.float32)
+    close(codes.decode(D), np.asarray(codes.dense()) @ D)
+    assert np.array_equal(codes.nonzeros(), np.count_nonzero(codes.dense(), axis=1))
+    assert np.linalg.norm(X - codes.decode(D)) < 0.7 * np.linalg.norm(X)
+    if codes.indices is not None:
+        assert not np.asarray(codes.indices)[np.asarray(codes.values) == 0].any()
+
+
+@pytest.mark.parametrize("mask", [None, MASK], ids=["whole", "masked"])
+def test_paths_agree(make, mask):
+    with jd.native.disabled():
+        expected = dense(make(), D, X, mask)
+    close(dense(make(), D, X, mask), expected, 1e-3)
+
+
+@pytest.mark.parametrize("scale", [1e-25, 1e-3, 1e25])
+def test_codes_scale_with_the_signals(make, path, scale):
+    expected = dense(make(), D, X)
+    close(dense(make(scale), D, X * np.float32(scale)) / scale, expected, 1e-3)
+
+
+def test_a_bad_signal_spoils_only_itself(make, path):
+    damaged = X.copy()
+    damaged[0], damaged[1, 3], damaged[2, 0] = 0, np.nan, -np.inf
+    codes, clean = jd.encode(make(), D, damaged), dense(make(), D, X)
+    assert codes.status[:3].tolist() == [jd.Status.OK, jd.Status.NON_FINITE, jd.Status.NON_FINITE]
+    assert not np.asarray(codes.values)[:3].any()
+    close(np.asarray(codes.dense())[3:], clean[3:], 1e-6)
+
+
+def test_a_bad_dictionary_or_setting_is_reported(make, path):
+    broken = D.copy()
+    broken[5, 2] = np.nan
+    assert np.all(jd.encode(make(), broken, X).status == jd.Status.NON_FINITE)
+    codes = jd.encode(jax.tree.map(lambda leaf: -leaf, make()), D, X)
+    assert np.all(codes.status == jd.Status.INVALID_SETTING) and not np.any(codes.values)
+
+
+def test_zero_and_duplicate_atoms_are_harmless(make, path):
+    sick = D.copy()
+    sick[0], sick[1], sick[2] = 0, D[3], -D[3]
+    codes = dense(make(), sick, X)
+    assert np.isfinite(codes).all() and not codes[:, 0].any()
+    assert np.all(np.linalg.norm(X - codes @ sick, axis=1) <= np.linalg.norm(X, axis=1) * 1.0001)
+
+
+def test_a_mask_is_the_problem_on_the_observed_entries(make, path):
+    mask = np.tile(np.arange(16) % 4 != 1, (len(X), 1))
+    mask[0], mask[1] = False, MASK[1]
+    holed = np.where(mask, X, np.nan)
+    holed[1, mask[1].argmax()] = np.nan
+    codes = jd.encode(make(), D, holed, mask)
+    close(codes.dense()[2:], dense(make(), D[:, mask[2]], X[:, mask[2]])[2:], 1e-3)
+    assert not np.any(codes.values[:2])
+    assert codes.status[:2].tolist() == [jd.Status.OK, jd.Status.NON_FINITE]
+
+
+def test_complex_input_is_kept_or_refused(make, path):
+    D, _, X = planted(2, dtype=np.complex64)
+    if getattr(make(), "positive", False):
+        with pytest.raises(ValueError, match="real"):
+            jd.encode(make(), D, X)
+        return
+    codes = dense(make(), D, X)
+    assert np.linalg.norm(X - codes @ D) < 0.3 * np.linalg.norm(X)
+    close(dense(make(), D, X * np.complex64(0.6 + 0.8j)), codes * (0.6 + 0.8j), 2e-3)
+
+
+def test_new_values_do_not_recompile(make, path):
+    jd.encode(make(), D, X)
+    coders = [make(scale) for scale in np.linspace(0.5, 2, 20)]
+    with compilations() as events:
+        for seed, coder in enumerate(coders):
+            jd.encode(coder, normal(seed, *D.shape), X)
+    assert not events
+
+
+def test_vmap_equals_a_loop(make, path):
+    dictionaries, scales = np.stack([D, D[::-1], planted(3)[0]]), np.array([0.5, 1.5], np.float32)
+
+    def code(D, scale, x):
+        return jd.encode(make(scale), D, x).dense()
+
+    batched = jax.vmap(jax.vmap(jax.vmap(code, (None, None, 0)), (None, 0, None)), (0, None, None))
+    expected = [[dense(make(scale), D, X) for scale in scales] for D in dictionaries]
+    close(jax.jit(batched)(dictionaries, scales, X), expected, 1e-3)
+
+
+@pytest.mark.parametrize("shape", [(), (0,), (2, 4, 5)])
+def test_any_leading_axes(make, shape):
+    count = int(np.prod(shape))
+    codes = jd.encode(make(), D, X[:count].reshape(*shape, 16))
+    assert codes.status.shape == shape and codes.decode(D).shape == (*shape, 16)
+    np.testing.assert_allclose(np.reshape(codes.dense(), (count, 24)), dense(make(), D, X)[:count], atol=1e-3)
+
+
+def test_chunks_do_not_show(make, path):
+    close(dense(make(), D, np.tile(X, (51, 1))[:2031]), np.tile(dense(make(), D, X), (51, 1))[:2031], 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("given", "kept"),
+    [(np.uint8, np.float32), (jnp.bfloat16, np.float32), (np.float32, np.float32), (float, float)],
+)
+def test_dtypes(make, x64, given, kept):
+    codes = jax.eval_shape(jd.encode, make(), D.astype(given), X.astype(given))
+    assert codes.values.dtype == kept and codes.status.dtype == np.int32

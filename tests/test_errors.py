@@ -1,0 +1,65 @@
+"""Wrong shapes and settings raise a ValueError that names the cause."""
+
+import jax
+import numpy as np
+import pytest
+from helpers import KEY
+
+import jaxdict as jd
+
+D, X, IMAGE = np.eye(4), np.ones((6, 4)), np.ones((16, 16))
+OMP = jd.OMP(2)
+LEARNER = jd.Alternating(OMP, jd.MOD())
+STATE = LEARNER.init(D)
+
+
+def fit(X=X, state=STATE, **options):
+    return jd.fit(LEARNER, state, X, **{"key": KEY, "steps": 1} | options)
+
+
+CASES = {
+    "sparsity must be an integer of at least 1, got 0": lambda: jd.OMP(0),
+    "sparsity must be an integer.*2.5": lambda: jd.OMP(2.5),
+    "sparsity sets a shape": lambda: jax.jit(jd.OMP)(2),
+    "max_residual must be finite, at least 0, got -1": lambda: jd.OMP(2, -1),
+    "max_residual must be one real number": lambda: jd.OMP(2, np.ones(3)),
+    "coder must be a Coder.*got str": lambda: jd.encode("omp", D, X),
+    r"D must be a non-empty matrix.*\(4,\)": lambda: jd.encode(OMP, D[0], X),
+    r"X must have shape \(..., 4\).*\(4, 6\)": lambda: jd.encode(OMP, D, X.T),
+    "X must be an array of numbers, got dtype": lambda: jd.encode(OMP, D, ["a"] * 4),
+    "X must be an array of numbers: ": lambda: jd.encode(OMP, D, [[1, 2], [3]]),
+    "X is a masked array": lambda: jd.encode(OMP, D, np.ma.masked_less(X, 0)),
+    r"mask must have shape \(6, 4\).*\(6,\)": lambda: jd.encode(OMP, D, X, np.ones(6, bool)),
+    "mask must hold only True": lambda: jd.encode(OMP, D, X, X / 2),
+    "D must have the 4 atoms": lambda: jd.encode(OMP, D, X).decode(D[:3]),
+    "update must be a UpdateRule.*the class KSVD": lambda: jd.Alternating(OMP, jd.KSVD),
+    "max_cosine must be.*at most 1": lambda: jd.Upkeep(1.5),
+    "D must be finite": lambda: LEARNER.init(D * np.nan),
+    r"state must be.*learner.init": lambda: fit(state=D),
+    "X must hold at least one signal": lambda: fit(X[:0]),
+    "key must be one JAX random key": lambda: fit(key=0),
+    "steps must be an integer": lambda: fit(steps=-1),
+    "batch_size must be an integer": lambda: fit(batch_size=0),
+    "labels were given": lambda: fit(labels=np.zeros(6)),
+    "patience needs a validation set": lambda: fit(patience=2),
+    "validation must have shape": lambda: fit(validation=X.T),
+    "X must hold signals as rows": lambda: jd.sample_dictionary(KEY, X[0], 3),
+    "n_atoms must be an integer": lambda: jd.dct_dictionary((4, 4), 0),
+    "patch_shape .* must fit": lambda: jd.patches.extract(IMAGE, (17, 4)),
+    "entry of stride must be": lambda: jd.patches.extract(IMAGE, (4, 4), 0),
+    "reshape flattened patches": lambda: jd.patches.assemble(np.ones((169, 16)), (16, 16)),
+    "has 169 patches, got 5": lambda: jd.patches.assemble(np.ones((5, 4, 4)), (16, 16)),
+    "leaves entries uncovered": lambda: jd.denoise(IMAGE, 1, key=KEY, stride=5, patch_shape=(4, 4)),
+    "noisy must be finite": lambda: jd.denoise(IMAGE * np.nan, 1, key=KEY),
+    "noise_std must be finite": lambda: jd.denoise(IMAGE, -1, key=KEY),
+    "noisy must have 1 to 3": lambda: jd.denoise(np.ones((8,) * 4), 1, key=KEY),
+    "key must be.*got None": lambda: jd.denoise(IMAGE, 1),
+    "dictionary must have 64 features": lambda: jd.denoise(IMAGE, 1, dictionary=np.eye(10)),
+    "reference and estimate must have one": lambda: jd.metrics.psnr(X, X[0], 1),
+}
+
+
+@pytest.mark.parametrize("message", CASES)
+def test_the_error_names_the_cause(message):
+    with pytest.raises(ValueError, match=message):
+        CASES[message]()

@@ -1,0 +1,75 @@
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import KEY, close, planted
+
+import jaxdict as jd
+from jaxdict.shuffle import shuffled
+
+D, _, X = planted(0, n=200)
+LEARNER = jd.Alternating(jd.OMP(3), jd.MOD())
+START = LEARNER.init(planted(1)[0])
+
+
+class Tally(jd.UpdateRule):
+    """Learns nothing, and remembers each batch's codes summed."""
+
+    def init(self, dictionary):
+        return jnp.zeros((12, len(dictionary)))
+
+    def update(self, memory, dictionary, batch):
+        seen = batch.codes.dense().sum(0) * batch.scale
+        return jnp.concatenate([memory[1:], seen[None]]), dictionary
+
+
+@pytest.mark.parametrize("options", [{}, {"batch_size": 64, "validation": X[:50], "validate_every": 4}])
+def test_13_steps_then_17_equal_30(options):
+    whole, history = jd.fit(LEARNER, START, X, key=KEY, steps=30, **options)
+    part, first = jd.fit(LEARNER, START, X, key=KEY, steps=13, **options)
+    resumed, second = jd.fit(LEARNER, part, X, key=KEY, steps=17, **options)
+    chex.assert_trees_all_equal(resumed, whole)
+    chex.assert_trees_all_equal(jax.tree.map(lambda *parts: np.concatenate(parts), first, second), history)
+
+
+def test_fit_is_a_loop_of_steps_and_reports_the_codes_it_found():
+    state, history = jd.fit(LEARNER, START, X, key=KEY, steps=2)
+    middle, info = LEARNER.step(START, X, key=KEY)
+    close(LEARNER.step(middle, X, key=KEY)[0].dictionary, state.dictionary)
+    residuals = X - jd.encode(LEARNER.coder, START.dictionary, X).decode(START.dictionary)
+    close([info.loss, history.loss[0]], [0.5 * np.sum(residuals**2) / len(X)] * 2)
+    close(info.error, np.linalg.norm(residuals) / np.linalg.norm(X))
+    assert info.nonzeros == 3
+
+
+def test_each_epoch_uses_every_signal_once_in_a_new_order():
+    learner = jd.Alternating(jd.OMP(1), Tally(), upkeep=None)
+    state, _ = jd.fit(learner, learner.init(np.eye(10)), np.eye(10), key=KEY, steps=12, batch_size=4)
+    epochs = np.asarray(state.memory).reshape(4, 3, 10)
+    assert np.all(epochs.sum(1) == 1) and np.all(epochs.sum(2) == [4, 4, 2])
+    assert len({epoch.tobytes() for epoch in epochs}) == 4
+
+
+@pytest.mark.parametrize("count", [1, 2, 17, 4096, 5000])
+def test_the_shuffle_is_a_permutation(count):
+    order = np.asarray(shuffled(KEY, jnp.arange(count), count))
+    assert np.array_equal(np.sort(order), np.arange(count))
+    if count > 1000:
+        assert abs(np.corrcoef(order[1:], order[:-1])[0, 1]) < 0.05 > abs(np.corrcoef(order, np.arange(count))[0, 1])
+
+
+def test_validation_is_measured_after_the_step_and_stops_early():
+    held_out = planted(5)[2]
+    state, history = jd.fit(LEARNER, START, X, key=KEY, steps=90, validation=held_out, validate_every=2, patience=3)
+    taken, looks = int(state.step), np.asarray(history.validation)[1::2]
+    assert taken == 2 * (np.nanargmin(looks) + 1 + 3) < 90
+    assert np.isnan(history.loss[taken:]).all() and np.isnan(history.validation[::2]).all()
+    close(history.validation[taken - 1], LEARNER.step(state, held_out, key=KEY)[1].loss)
+
+
+def test_progress_shows_and_changes_nothing(capfd):
+    shown, _ = jd.fit(LEARNER, START, X, key=KEY, steps=13, progress=True)
+    jax.effects_barrier()
+    assert "13/13" in capfd.readouterr().err
+    close(shown.dictionary, jd.fit(LEARNER, START, X, key=KEY, steps=13)[0].dictionary)

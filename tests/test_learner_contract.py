@@ -1,0 +1,106 @@
+"""What every update rule promises under `fit`."""
+
+import chex
+import jax
+import numpy as np
+import pytest
+from helpers import KEY, close, compilations, planted, random_mask, unit
+
+import jaxdict as jd
+
+RULES = {
+    "mod": jd.MOD(),
+    "ksvd": jd.KSVD(),
+    "ksvd-exact": jd.KSVD(exact=True),
+}
+TRUTH, _, X = planted(0, n=300, atoms=12, features=10, sparsity=2, noise=0.02)
+START = unit(TRUTH + 0.5 * planted(1, atoms=12, features=10)[0])
+MASK = random_mask(2, X.shape, 0.85)
+
+
+@pytest.fixture(params=RULES)
+def learner(request):
+    return jd.Alternating(jd.OMP(2), RULES[request.param])
+
+
+def learn(learner, X=X, start=START, **options):
+    return jd.fit(learner, learner.init(start), X, key=KEY, steps=30, **options)
+
+
+def assert_unit_atoms(dictionary):
+    close(np.linalg.norm(dictionary, axis=-1), np.ones(dictionary.shape[:-1]), 1e-5)
+
+
+def test_finds_the_planted_atoms(learner, path):
+    state, history = learn(learner)
+    assert_unit_atoms(state.dictionary)
+    chex.assert_tree_shape_prefix(history, (30,))
+    assert history.loss[-1] < 0.2 * history.loss[0] and state.step == 30
+    assert jd.metrics.atoms_recovered(TRUTH, state.dictionary) == 12
+
+
+def test_learns_from_the_observed_entries_alone(learner, path):
+    state, _ = learn(learner, np.where(MASK, X, np.nan), mask=MASK)
+    assert jd.metrics.atoms_recovered(TRUTH, state.dictionary) == 12
+    chex.assert_trees_all_equal(state, learn(learner, np.where(MASK, X, np.float32(1e30)), mask=MASK)[0])
+
+
+def test_learns_complex_atoms_from_a_real_start(learner):
+    truth, _, X = planted(0, n=300, atoms=12, features=10, sparsity=2, noise=0.02, dtype=np.complex64)
+    state, history = learn(learner, X, truth.real)
+    assert state.dictionary.dtype == np.complex64 and history.loss.dtype == np.float32
+    assert jd.metrics.atoms_recovered(truth, state.dictionary) >= 11
+
+
+def test_bad_signals_count_for_nothing(learner, path):
+    damaged, blanked = X.copy(), X.copy()
+    damaged[3, 1], damaged[7], blanked[[3, 7]] = np.nan, np.inf, 0
+    state, history = learn(learner, damaged)
+    assert np.all(history.skipped == 2)
+    close(state.dictionary, learn(learner, blanked)[0].dictionary, 1e-3)
+
+
+@pytest.mark.parametrize("fill", [0.0, np.nan])
+def test_no_information_changes_nothing(learner, path, fill):
+    close(learn(learner, np.full_like(X, fill))[0].dictionary, START, 1e-6)
+
+
+@pytest.mark.parametrize("scale", [2.0**-80, 2.0**80])
+def test_the_units_of_the_data_do_not_matter(learner, path, scale):
+    close(learn(learner, X * np.float32(scale))[0].dictionary, learn(learner)[0].dictionary)
+
+
+def test_fewer_signals_than_atoms(learner):
+    assert_unit_atoms(learn(learner, X[:3], jd.sample_dictionary(KEY, X[:3], 12))[0].dictionary)
+
+
+def test_dead_atoms_come_back(learner):
+    learner = jd.Alternating(jd.OMP(1), learner.update)
+    state, history = learn(learner, np.repeat(np.eye(3), 10, axis=0), np.eye(3)[[0, 0, 1]])
+    assert jd.metrics.atoms_recovered(np.eye(3), state.dictionary) == 3 and history.error[-1] < 1e-5
+
+
+def test_signs_do_not_cancel(learner):
+    state, _ = learn(jd.Alternating(jd.OMP(1), learner.update), [[-3, -4], [-6, -8]], [[1, 0]])
+    close(np.abs(state.dictionary), [[0.6, 0.8]], 1e-2)
+
+
+def test_vmap_equals_a_loop(learner, path):
+    starts = np.stack([START, TRUTH])
+    batched = jax.jit(jax.vmap(lambda start: learn(learner, start=start)[0].dictionary))(starts)
+    close(batched, [learn(learner, start=start)[0].dictionary for start in starts], 1e-3)
+
+
+def test_new_values_do_not_recompile(learner):
+    learn(learner)
+    others = [jd.Alternating(jd.OMP(2, limit), learner.update, jd.Upkeep(1 - limit)) for limit in (0.01, 0.05)]
+    with compilations() as events:
+        for other in others:
+            learn(other, 2 * X, TRUTH)
+    assert not events
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_precision_is_kept(learner, x64, dtype):
+    state, history = jax.eval_shape(lambda: learn(learner, X.astype(dtype), batch_size=64, validation=X, patience=2))
+    assert state.dictionary.dtype == history.loss.dtype == dtype

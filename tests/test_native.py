@@ -1,0 +1,76 @@
+import os
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import ROOT, normal, planted, random_mask, run_python
+
+import jaxdict as jd
+from jaxdict.native import calls, library
+
+pytestmark = pytest.mark.skipif(not jd.native.enabled(), reason=jd.native.describe())
+
+
+def test_the_switch_reaches_functions_that_are_already_compiled():
+    D, _, X = planted(0)
+    code = jax.jit(lambda X: jd.encode(jd.OMP(3), D, X).values)
+
+    def uses_kernel():
+        return "jaxdict_omp" in code.trace(X).lower(lowering_platforms=("cpu",)).as_text()
+
+    assert uses_kernel() and jd.native.describe().startswith("native")
+    with jd.native.disabled():
+        assert not uses_kernel() and jd.native.available() and "switched off" in jd.native.describe()
+    assert uses_kernel()
+
+
+def test_the_environment_switches_the_kernels_off():
+    assert "False" in run_python("-c", "import jaxdict; print(jaxdict.native.enabled())", JAXDICT_NATIVE="0")
+
+
+def test_kernels_built_for_a_newer_jaxlib_are_not_registered(monkeypatch):
+    monkeypatch.setattr("jaxlib.version.__version__", "0.9.0")
+    assert "reinstall" in library._load.__wrapped__()
+
+
+@pytest.mark.skipif("JAXDICT_INSTRUCTIONS" in os.environ, reason="this is the inner run")
+@pytest.mark.parametrize("instructions", ["baseline", "avx2"])
+def test_lesser_instruction_sets(instructions):
+    chosen = "native and (reference or hard_inputs or close_correlations) and not complex"
+    output = run_python(
+        "-m", "pytest", "-q", "-k", chosen, "--ignore", __file__, cwd=ROOT, JAXDICT_INSTRUCTIONS=instructions
+    )
+    assert " passed" in output
+
+
+def hostile(seed, *shape):
+    """Ordinary numbers, strewn with the worst that float32 has."""
+    values, rng = normal(seed, *shape), np.random.default_rng(seed)
+    worst = rng.choice(np.float32([0, 1e-44, 1e-38, 3e38, -3e38, np.inf, np.nan]), shape)
+    return np.where(rng.random(shape) < [0, 0.01, 0.3][seed % 3], worst, values)
+
+
+@pytest.mark.parametrize(("atoms", "features", "count"), [(1, 1, 1), (65, 7, 13), (3, 33, 200)])
+@pytest.mark.parametrize("masked", [False, True])
+def test_hostile_values_stay_in_bounds(atoms, features, count, masked):
+    """Calls the kernels without the checks in front of them. `.ci/sanitize` runs this under ASan."""
+
+    @jax.jit
+    def run(D, X, mask, setting, indices):
+        found = [calls.omp(D, X, mask, setting, 5, positive=flag, order_recursive=flag)[1] for flag in (False, True)]
+        return jnp.stack(found), calls.ksvd_sweep(D, X, indices, X[:, :1], mask, 1e-3)
+
+    for seed in range(12):
+        D, X = hostile(seed, atoms, features), hostile(seed // 3, count, features)
+        mask = random_mask(seed, X.shape) if masked else None
+        wild = np.random.default_rng(seed).integers(-5, atoms + 5, (count, 1), np.int32)
+        found, *_ = jax.block_until_ready(run(D, X, mask, np.float32([0, 0.1, np.nan, -1][seed % 4]), wild))
+        assert 0 <= found.min() <= found.max() < atoms
+
+
+def test_mismatched_operands_are_refused():
+    with pytest.raises(Exception, match="wrong shape"):
+        calls.ksvd_sweep(
+            jnp.eye(4), jnp.ones((5, 3)), jnp.zeros((5, 2), int), jnp.ones((5, 2)), None, 0.0
+        ).block_until_ready()
