@@ -1,0 +1,12 @@
+"""Speed and quality beside other libraries. Run `python -m benchmarks --help`."""
+
+import os
+import platform
+from pathlib import Path
+
+# OpenBLAS reads these as it loads. SPAMS is quickest with its own threads over a serial BLAS, and
+# its OpenBLAS does not know recent processors. Other peers get their BLAS threads back in `harness`.
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
+if platform.system() == "Linux" and platform.machine() == "x86_64":
+    os.environ.pop("OPENBLAS_L2_SIZE", None)
+    os.environ["OPENBLAS_CORETYPE"] = "SkylakeX" if "avx512f" in Path("/proc/cpuinfo").read_text() else "Haswell"

@@ -1,0 +1,74 @@
+"""The speed of the coders."""
+
+import jax
+import numpy as np
+
+import jaxdict as jd
+
+from . import data
+from .harness import CORES, Contender, ours, race, threaded
+
+CHECKED = 2048  # Answers are scored on this many signals, which is all that slow peers get.
+
+
+def _head(codes):
+    return np.asarray(jax.tree.map(lambda leaf: leaf[:CHECKED], codes).dense())
+
+
+def _race_omp(options, D, X, sparsity, order_recursive=False):
+    import dictlearn
+    import spams
+    from sklearn.decomposition import sparse_encode
+
+    few = X[:CHECKED]
+
+    def score(Z):
+        assert np.count_nonzero(Z, axis=1).max() <= sparsity
+        return np.mean(np.sum((few - Z @ D) ** 2, axis=1))
+
+    def run_spams():  # Without eps and lambda1 it sometimes returns zeros.
+        return spams.omp(X.T, D.T, L=sparsity, eps=0.0, lambda1=0.0, numThreads=CORES)
+
+    contenders = [
+        Contender("SPAMS", run_spams, lambda Z: score(Z[:, :CHECKED].T.toarray())),
+        *ours(lambda: jd.encode(jd.OMP(sparsity, order_recursive=order_recursive), D, X), lambda c: score(_head(c))),
+    ]
+    for name, encode in (
+        [] if order_recursive else [("scikit-learn", sparse_encode), ("dictlearn", dictlearn.sparse_encode)]
+    ):
+        run = threaded(lambda encode=encode: encode(few, D, algorithm="omp", n_nonzero_coefs=sparsity))
+        contenders.append(Contender(name, run, score, len(few) / len(X)))
+    # SPAMS's OMP is the order-recursive form, which fits a few per cent better than the plain one.
+    slack = 1.0001 if order_recursive else 1.05
+    race(options, contenders, "squared residual", lambda score, peer: score <= slack * peer, len(X))
+
+
+def omp(options):
+    """OMP on 102,400 patches, 256 atoms, 8 non-zeros."""
+    _race_omp(options, data.patch_dictionary(options), data.patches(options, options.size(102400)), 8)
+
+
+def omp_recursive(options):
+    """The same with order-recursive OMP, which is what SPAMS computes."""
+    _race_omp(options, data.patch_dictionary(options), data.patches(options, options.size(102400)), 8, True)
+
+
+def omp_gaussian(options):
+    """OMP on 5,120 Gaussian signals of 256 features, 1,024 atoms, 32 non-zeros."""
+    _race_omp(options, data.unit(data.gaussian(0, 1024, 256)), data.gaussian(1, options.size(5120), 256), 32)
+
+
+def omp_early_stop(options):
+    """OMP to a residual that takes about 4 atoms, under ever higher caps."""
+    D, X = data.patch_dictionary(options), data.patches(options, options.size(20480))
+    contenders = []
+    for cap in (16, 32, 64):
+        for contender in ours(
+            lambda cap=cap: jd.encode(jd.OMP(cap, 0.55), D, X), lambda codes: codes.nonzeros().mean()
+        ):
+            contender.name += f", cap {cap}"
+            contenders.append(contender)
+    race(options, contenders, "non-zeros", lambda score, peer: abs(score - peer) < 0.1, len(X))
+
+
+BENCHMARKS = [omp, omp_recursive, omp_gaussian, omp_early_stop]

@@ -1,0 +1,49 @@
+"""The peak memory of large jobs, each in a process of its own."""
+
+import multiprocessing
+
+import numpy as np
+from skimage import data as photographs
+
+import jaxdict as jd
+
+from . import data
+from .harness import KEY, print_table, resident_megabytes, timed
+
+
+def _measure(job, options):
+    seconds, outcome = timed(lambda: job(options))
+    return [job.__doc__, f"{resident_megabytes():.0f}", f"{seconds:.1f}", outcome]
+
+
+def _report(options, *jobs):
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+        rows = [pool.apply(_measure, (job, options)) for job in jobs]
+    print_table(["", "peak of the process, MB", "seconds, with compiling", ""], rows)
+
+
+def _denoise(options):
+    """denoise 2048×2048"""
+    clean = np.tile(photographs.camera(), (4, 4))
+    restored = jd.denoise(clean + 25 * data.gaussian(0, 2048, 2048), 25, key=KEY)
+    return f"{jd.metrics.psnr(clean, restored, 255):.2f} dB"
+
+
+def _encode(options):
+    """OMP on 2 million signals: 488 MB in, 130 MB out"""
+    codes = jd.encode(jd.OMP(8), data.gaussian(0, 256, 64), data.gaussian(1, 2_000_000, 64))
+    return f"{np.mean(codes.status == jd.Status.OK):.0%} OK"
+
+
+def _encode_in_jax(options):
+    """the same in pure JAX"""
+    with jd.native.disabled():
+        return _encode(options)
+
+
+def memory(options):
+    """Peak memory of denoising and coding at large sizes."""
+    _report(options, _denoise, _encode, _encode_in_jax)
+
+
+BENCHMARKS = [memory]

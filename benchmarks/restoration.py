@@ -1,0 +1,44 @@
+"""The speed and quality of restoration. Noise is not clipped, and PSNR has peak 255."""
+
+import imageio.v3 as iio
+import numpy as np
+from skimage import data as photographs
+
+import jaxdict as jd
+
+from . import data
+from .harness import KEY, Contender, ours, print_table, race, threaded
+
+IMAGES = ("barbara", "boat", "house")
+
+
+def _test_images(options):
+    return [iio.imread(options.file(f"set11/{name}.png")).astype(np.float32) for name in IMAGES]
+
+
+def denoise(options):
+    """Denoising a 512×512 photograph at σ=25, learning included."""
+    import bm3d
+
+    clean = np.tile(photographs.camera(), (options.size(1), 1))
+    noisy = clean + 25 * data.gaussian(0, *clean.shape)
+
+    def score(restored):
+        return jd.metrics.psnr(clean, restored, 255)
+
+    contenders = [Contender("bm3d", threaded(lambda: bm3d.bm3d(noisy, 25)), score)]
+    race(options, contenders + ours(lambda: jd.denoise(noisy, 25, key=KEY), score), "PSNR", lambda a, b: a > b - 1)
+
+
+def denoise_quality(options):
+    """PSNR of `denoise`, as the mean of three draws of noise."""
+
+    def score(clean, noise_std):
+        draws = (clean + noise_std * data.gaussian(seed, *clean.shape) for seed in range(3))
+        return np.mean([jd.metrics.psnr(clean, jd.denoise(noisy, noise_std, key=KEY), 255) for noisy in draws])
+
+    images = _test_images(options)
+    print_table(["σ", *IMAGES], [[std, *(f"{score(image, std):.2f}" for image in images)] for std in (10, 25, 50)])
+
+
+BENCHMARKS = [denoise, denoise_quality]
