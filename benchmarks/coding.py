@@ -71,4 +71,33 @@ def omp_early_stop(options):
     race(options, contenders, "non-zeros", lambda score, peer: abs(score - peer) < 0.1, len(X))
 
 
-BENCHMARKS = [omp, omp_recursive, omp_gaussian, omp_early_stop]
+def lasso(options):
+    """The lasso on 20,480 patches, 256 atoms, l1 = 0.15."""
+    import spams
+    from sklearn.decomposition import sparse_encode
+
+    D, X = data.patch_dictionary(options), data.patches(options, options.size(20480))
+    few = X[:CHECKED].astype(float)
+
+    def score(Z):
+        residuals = few - Z.astype(float) @ D
+        dual = residuals * np.minimum(1, 0.15 / np.abs(residuals @ D.T).max(1, keepdims=True))
+        primal = 0.5 * np.sum(residuals**2, 1) + 0.15 * np.abs(Z).sum(1, dtype=float)
+        return np.mean(1 - np.sum(dual * few - 0.5 * dual**2, 1) / primal)
+
+    def run_sklearn():
+        return sparse_encode(X[:CHECKED], D, algorithm="lasso_lars", alpha=0.15)
+
+    contenders = [
+        Contender(
+            "SPAMS",
+            lambda: spams.lasso(X.T, D.T, lambda1=0.15, numThreads=CORES),
+            lambda Z: score(Z[:, :CHECKED].T.toarray()),
+        ),
+        *ours(lambda: jd.encode(jd.Lasso(0.15), D, X), lambda codes: score(_head(codes))),
+        Contender("scikit-learn", threaded(run_sklearn), score, len(few) / len(X)),
+    ]
+    race(options, contenders, "mean relative gap", lambda score, _: score <= 1e-5, len(X))
+
+
+BENCHMARKS = [lasso, omp, omp_recursive, omp_gaussian, omp_early_stop]

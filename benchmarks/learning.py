@@ -1,12 +1,15 @@
 """The speed and quality of the learners."""
 
+import functools
+
 import jax
+import matplotlib.pyplot as plt
 import numpy as np
 
 import jaxdict as jd
 
 from . import data
-from .harness import KEY, Contender, ours, print_table, race, threaded
+from .harness import CORES, KEY, Contender, ours, print_table, race, threaded, timed
 
 
 def ksvd(options):
@@ -32,6 +35,53 @@ def ksvd(options):
     race(options, contenders, "relative error", lambda score, peer: score <= 1.001 * peer)
 
 
+def online(options):
+    """Online lasso learning: the time to the held-out objective of 200 batches of 512 in SPAMS."""
+    import spams
+    from sklearn.decomposition import MiniBatchDictionaryLearning
+
+    # Held-out patches come from other photographs.
+    images, rng = data.natural_images(options), np.random.default_rng(0)
+    X = data.draw_patches([image for i, image in enumerate(images) if i % 4], options.size(102400), rng)
+    held_out, start = data.draw_patches(images[::4], 10240, rng), X[:256]
+    learner, budget = jd.Alternating(jd.Lasso(0.15), jd.BlockDescent()), options.size(200)
+
+    def score(D):
+        return float(learner.step(learner.init(D), held_out, key=KEY)[1].loss)
+
+    def run_spams(steps):
+        return spams.trainDL(X.T, D=start.T, lambda1=0.15, iter=steps, batchsize=512, numThreads=CORES, verbose=False).T
+
+    def run_ours(steps):
+        return jd.fit(learner, learner.init(start), X, key=KEY, steps=steps, batch_size=512)[0].dictionary
+
+    target, state, needed = score(run_spams(budget)), learner.init(start), 0
+    while needed < 4 * budget and score(state.dictionary) > target:
+        state, needed = jd.fit(learner, state, X, key=KEY, steps=5, batch_size=512)[0], needed + 5
+    print(f"jaxdict needs {needed} batches\n")
+    contenders = [Contender("SPAMS", lambda: run_spams(budget), score), *ours(lambda: run_ours(needed), score)]
+    race(options, contenders, "held-out objective", lambda score, peer: score <= peer * 1.0002)
+
+    curves = {"SPAMS": [], "jaxdict": []}
+    for steps in (5, 10, 25, 50, 100, 200, 400):
+        run_ours(steps).block_until_ready()
+        for name, run in (("SPAMS", run_spams), ("jaxdict", run_ours)):
+            seconds, D = timed(functools.partial(run, steps))
+            curves[name].append((seconds, score(D)))
+    if "scikit-learn" not in options.skip:
+        peer, elapsed = MiniBatchDictionaryLearning(256, alpha=0.15, batch_size=512, dict_init=start.copy()), 0
+        for step in range(25):
+            elapsed += timed(threaded(functools.partial(peer.partial_fit, X[512 * step :][:512])))[0]
+            curves.setdefault("scikit-learn", []).append((elapsed, score(peer.components_)))
+    figure, ax = plt.subplots(layout="constrained")
+    for name, curve in curves.items():
+        ax.semilogx(*np.transpose(curve), ".-", label=name)
+    ax.axhline(target, color="grey", linestyle=":", label=f"SPAMS after {budget} batches")
+    ax.set(xlabel="seconds", ylabel="held-out objective")
+    ax.legend()
+    options.save(figure, "online.png")
+
+
 def _planted(seed):
     rng = np.random.default_rng(seed)
     D, Z = data.unit(rng.uniform(-1, 1, (50, 20))), np.zeros((1500, 50))
@@ -53,4 +103,4 @@ def recovery(options):
     print_table(["", "split", "mean", "fewest", "trials with all 50"], rows)
 
 
-BENCHMARKS = [ksvd, recovery]
+BENCHMARKS = [online, ksvd, recovery]

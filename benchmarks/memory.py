@@ -46,4 +46,26 @@ def memory(options):
     _report(options, _denoise, _encode, _encode_in_jax)
 
 
-BENCHMARKS = [memory]
+def _stream(options):
+    """10 million patches, in batches of about 512"""
+    images, rng = data.natural_images(options), np.random.default_rng(0)
+    held_out, training = data.draw_patches(images[::4], 4096, rng), [im for i, im in enumerate(images) if i % 4]
+    blocks = (data.draw_patches(training, 50_000, rng) for _ in range(options.size(200)))
+    learner = jd.Alternating(jd.Lasso(0.15), jd.BlockDescent())
+    state = learner.init(data.draw_patches(training, 256, rng))
+    state, history = jd.fit_stream(
+        learner, state, blocks, key=KEY, batch_size=512, validation=held_out, validate_every=500
+    )
+    curve, drift = history.validation[499::500], np.abs(np.linalg.norm(state.dictionary, axis=1) - 1).max()
+    return (
+        f"{float(state.memory.signals):,.0f} seen; {np.sum(~np.isfinite(history.loss))} NaN; "
+        f"validation {curve[0]:.5f} to {curve[-1]:.5f}, at best {curve.min():.5f}; norms within {drift:.0e} of 1"
+    )
+
+
+def stream(options):
+    """Peak memory and stability of online learning over a long stream, in float32."""
+    _report(options, _stream)
+
+
+BENCHMARKS = [memory, stream]

@@ -6,20 +6,26 @@ from typing import TYPE_CHECKING
 
 from . import metrics, native, patches
 from .coders.base import Coder, encode
+from .coders.lasso import GroupLasso, JointLasso, Lasso
 from .coders.omp import OMP
 from .codes import Codes, Status
 from .dictionaries import dct_dictionary, sample_dictionary
 from .learners.alternating import Alternating, AlternatingInfo, AlternatingState
 from .learners.base import Info, Learner, LearnerState
 from .learners.fit import fit
+from .learners.saving import load, save
+from .learners.streaming import fit_stream
 from .learners.upkeep import Upkeep
 from .restore.denoising import denoise, denoising_dictionary
 from .updates.base import CodedBatch, UpdateRule
+from .updates.block_descent import BlockDescent
+from .updates.gradient import Gradient
 from .updates.ksvd import KSVD
 from .updates.mod import MOD
 
 if TYPE_CHECKING:
     from . import plot as plot
+    from . import sklearn as sklearn
 
 __version__ = "0.1.0"
 
@@ -30,10 +36,15 @@ __all__ = [
     "Alternating",
     "AlternatingInfo",
     "AlternatingState",
+    "BlockDescent",
     "CodedBatch",
     "Coder",
     "Codes",
+    "Gradient",
+    "GroupLasso",
     "Info",
+    "JointLasso",
+    "Lasso",
     "Learner",
     "LearnerState",
     "Status",
@@ -44,14 +55,17 @@ __all__ = [
     "denoising_dictionary",
     "encode",
     "fit",
+    "fit_stream",
+    "load",
     "metrics",
     "native",
     "patches",
     "sample_dictionary",
+    "save",
 ]
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name in ("plot",):  # These need optional dependencies, so they load on first use.
+    if name in ("plot", "sklearn"):  # These need optional dependencies, so they load on first use.
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

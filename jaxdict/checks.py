@@ -76,7 +76,8 @@ def as_mask(value: Data | None, shape: tuple[int, ...], name: str = "mask") -> A
     leading = zip(mask.shape[-2::-1], shape[-2::-1], strict=False)
     if mask.ndim > len(shape) or mask.shape[-1:] != shape[-1:] or any(a not in (1, b) for a, b in leading):
         raise ValueError(f"{name} must have shape {shape}, or broadcast to it by rows, got {mask.shape}")
-    return jnp.broadcast_to(mask.astype(bool), shape)
+    numpy: Any = jnp if isinstance(mask, jax.Array) else np
+    return numpy.broadcast_to(mask.astype(bool), shape)
 
 
 def as_count(name: str, value: Any, minimum: int = 1) -> int:

@@ -7,6 +7,8 @@ import pytest
 import jaxdict as jd
 
 os.environ["MPLBACKEND"] = "agg"
+# Compiling takes most of the time. The examples run in processes of their own, fully optimised.
+jax.config.update("jax_disable_most_optimizations", True)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
 

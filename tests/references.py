@@ -5,7 +5,7 @@ from scipy.optimize import nnls
 
 
 def widen(*arrays):
-    return (np.asarray(a, np.result_type(a, np.float64)) for a in arrays)
+    return (np.asarray(a, np.result_type(a.dtype, np.float64)) for a in arrays)
 
 
 def omp(D, x, sparsity, max_residual=0.0, positive=False, order_recursive=False):
@@ -41,4 +41,26 @@ def ksvd_sweep(D, Z, X, exact):
             atom = np.linalg.svd(lacking)[2][0] if exact else Z[users, k].conj() @ lacking
             D[k] = atom / np.linalg.norm(atom)
             Z[users, k] = lacking @ D[k].conj()
+    return D
+
+
+def relative_gaps(D, X, Z, l1, l2=0.0, positive=False, groups=None):
+    """The duality gap over the objective for each signal, with the l2 term as extra features."""
+    D, X, Z = widen(D, X, Z)
+    D, X = np.hstack([D, l2**0.5 * np.eye(len(D))]), np.hstack([X, np.zeros_like(Z)])
+    members = np.eye(len(D)) if groups is None else np.unique(groups) == np.array(groups)[:, None]
+    residuals = X - Z @ D
+    pull = residuals @ D.conj().T
+    pull = np.sqrt(np.abs(np.maximum(pull, 0) if positive else pull) ** 2 @ members).max(1)
+    dual_point = residuals * (l1 / np.maximum(pull, l1))[:, None]
+    primal = 0.5 * np.sum(np.abs(residuals) ** 2, 1) + l1 * np.sqrt(np.abs(Z) ** 2 @ members).sum(1)
+    return 1 - np.sum((dual_point.conj() * X).real - 0.5 * np.abs(dual_point) ** 2, 1) / primal
+
+
+def block_sweep(D, A, B, step_size=1.0, positive=False):
+    D = D.copy()
+    for j in np.flatnonzero(A.diagonal()):
+        atom = D[j] + step_size * (B[j] - A[j] @ D) / A[j, j]
+        atom = np.maximum(atom, 0) if positive else atom
+        D[j] = atom / np.linalg.norm(atom)
     return D

@@ -14,6 +14,8 @@ CODERS = {
     "omp": lambda scale=1.0: jd.OMP(4, max_residual=0.3 * scale),
     "omp-recursive": lambda scale=1.0: jd.OMP(4, max_residual=0.3 * scale, order_recursive=True),
     "omp-positive": lambda scale=1.0: jd.OMP(4, max_residual=0.3 * scale, positive=True),
+    "lasso": lambda scale=1.0: jd.Lasso(0.1 * scale, l2=0.01),
+    "group-lasso": lambda scale=1.0: jd.GroupLasso(0.1 * scale, np.arange(24) // 2, l2=0.01),
 }
 D, Z, X = planted(0)
 MASK = random_mask(1, X.shape, 0.8)

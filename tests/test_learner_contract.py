@@ -3,6 +3,7 @@
 import chex
 import jax
 import numpy as np
+import optax
 import pytest
 from helpers import KEY, close, compilations, planted, random_mask, unit
 
@@ -12,6 +13,8 @@ RULES = {
     "mod": jd.MOD(),
     "ksvd": jd.KSVD(),
     "ksvd-exact": jd.KSVD(exact=True),
+    "block-descent": jd.BlockDescent(),
+    "gradient": jd.Gradient(optax.sgd(1.8)),
 }
 TRUTH, _, X = planted(0, n=300, atoms=12, features=10, sparsity=2, noise=0.02)
 START = unit(TRUTH + 0.5 * planted(1, atoms=12, features=10)[0])
@@ -43,6 +46,14 @@ def test_learns_from_the_observed_entries_alone(learner, path):
     state, _ = learn(learner, np.where(MASK, X, np.nan), mask=MASK)
     assert jd.metrics.atoms_recovered(TRUTH, state.dictionary) == 12
     chex.assert_trees_all_equal(state, learn(learner, np.where(MASK, X, np.float32(1e30)), mask=MASK)[0])
+
+
+@pytest.mark.parametrize("coder", [jd.Lasso(0.1)], ids=lambda coder: type(coder).__name__)
+def test_other_coders_learn_from_masked_minibatches(learner, coder):
+    learner = jd.Alternating(coder, learner.update)
+    state, history = learn(learner, np.where(MASK, X, np.nan), mask=MASK, batch_size=160)
+    assert history.loss[-4:].mean() < history.loss[:2].mean()
+    assert jd.metrics.atoms_recovered(TRUTH, state.dictionary, 0.02) >= 11
 
 
 def test_learns_complex_atoms_from_a_real_start(learner):

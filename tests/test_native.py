@@ -59,7 +59,11 @@ def test_hostile_values_stay_in_bounds(atoms, features, count, masked):
     @jax.jit
     def run(D, X, mask, setting, indices):
         found = [calls.omp(D, X, mask, setting, 5, positive=flag, order_recursive=flag)[1] for flag in (False, True)]
-        return jnp.stack(found), calls.ksvd_sweep(D, X, indices, X[:, :1], mask, 1e-3)
+        fitted = [
+            calls.lasso(D, X, mask, setting, setting, setting, positive=flag, max_steps=99) for flag in (False, True)
+        ]
+        swept = calls.atom_sweep(D, D @ D.T, D[::-1], setting, False)
+        return jnp.stack(found), fitted, swept, calls.ksvd_sweep(D, X, indices, X[:, :1], mask, 1e-3)
 
     for seed in range(12):
         D, X = hostile(seed, atoms, features), hostile(seed // 3, count, features)

@@ -1,6 +1,11 @@
 """One step of each rule, against its formula."""
 
+import dataclasses
+
+import jax
+import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 import references
 from helpers import KEY, close, normal, planted, random_mask, unit
@@ -63,3 +68,50 @@ def test_mod_survives_singular_codes():
     unused = ~Z.any(0)
     assert history.error[1] < 1e-3
     close(state.dictionary[unused], D[unused], 1e-6)
+
+
+@pytest.mark.parametrize(("dtype", "positive", "features"), [(float, False, 70), (float, True, 9), (complex, False, 9)])
+def test_block_descent_matches_the_reference_over_uneven_batches(path, dtype, positive, features):
+    schedule = optax.linear_schedule(1.0, 0.4, 2)
+    learner = jd.Alternating(jd.OMP(2), jd.BlockDescent(2.0, schedule, positive), upkeep=None)
+    state = learner.init(normal(0, 14, features, dtype=dtype))
+    D, A, B, seen = np.asarray(state.dictionary), 0, 0, 0
+    batches = [scale * normal(size, size, features, dtype=dtype) for size, scale in [(50, 1), (5, 9), (20, 0.1)]]
+    for step, X in enumerate(batches):
+        Z = np.array([references.omp(D, x, 2) for x in X])
+        weight = ((seen + len(X)) ** 3 - seen**3) / len(X)
+        A, B, seen = A + weight * Z.conj().T @ Z, B + weight * Z.conj().T @ X, seen + len(X)
+        D = references.block_sweep(D, A, B, float(schedule(step)), positive)
+    close(jd.fit_stream(learner, state, batches, key=KEY)[0].dictionary, D, 1e-6)
+
+
+def test_block_descent_is_not_misled_by_rescaled_or_replaced_atoms():
+    D, _, X = planted(0, dtype=float)
+    learner = jd.Alternating(jd.OMP(3), jd.BlockDescent())
+    state, _ = learner.step(learner.init(D), X, key=KEY)
+    stretched = dataclasses.replace(state, dictionary=state.dictionary * np.arange(1, 25)[:, None])
+    close(learner.step(stretched, X, key=KEY)[0].dictionary, learner.step(state, X, key=KEY)[0].dictionary, 1e-9)
+
+    memory = learner.update.forget(state.memory, np.arange(24) == 3)
+    assert state.memory.gram[3].any() and not (memory.gram[3].any() or memory.gram[:, 3].any() or memory.pull[3].any())
+
+
+@pytest.mark.parametrize("dtype", [float, complex])
+def test_gradient_follows_autodiff(dtype):
+    D, Z, X, updated = one_step(jd.Gradient(optax.sgd(0.7)), dtype)
+
+    def loss(D):
+        return (
+            0.5 * jnp.sum(jnp.abs(X - Z @ (D / jnp.linalg.norm(D, axis=1, keepdims=True))) ** 2) / np.sum(abs(X) ** 2)
+        )
+
+    close(updated, unit(D - 0.7 * np.conj(jax.grad(loss)(D))), 1e-9)
+
+
+def test_adam_learns_and_forgets():
+    truth, _, X = planted(0, n=400, atoms=12, features=10, sparsity=2, noise=0.02)
+    learner = jd.Alternating(jd.OMP(2), jd.Gradient(optax.adam(0.03)))
+    state, history = jd.fit(learner, learner.init(truth[[0, 0, *range(2, 12)]]), X, key=KEY, steps=150, batch_size=100)
+    assert history.replaced.any() and jd.metrics.atoms_recovered(truth, state.dictionary) == 12
+    moments = learner.update.forget(state.memory, np.arange(12) == 3)[0].mu
+    assert np.array_equal(moments.any(1), np.arange(12) != 3)

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import TypeVar
+from typing import ClassVar, TypeVar
 
 import equinox as eqx
 import jax
@@ -20,6 +20,9 @@ Result = TypeVar("Result")
 
 class Coder(eqx.Module):
     """Settings for finding codes. Pass one to `encode`, or to a learner."""
+
+    joint: ClassVar[bool] = False
+    """Whether the rows of a matrix of signals are coded together, and not each on its own."""
 
     @abc.abstractmethod
     def solve(
@@ -60,6 +63,11 @@ def checked_problem(D: Data, X: Data, mask: Data | None) -> tuple[Array, Array, 
 
 @jax.jit
 def _encode(coder: Coder, dictionary: Array, signals: Array, mask: Array | None) -> Codes:
+    if coder.joint and signals.ndim > 2:
+        return jax.vmap(_encode, (None, None, 0, 0))(coder, dictionary, signals, mask)
+    if getattr(coder, "positive", False) and jnp.issubdtype(working_dtype(dictionary, signals), jnp.complexfloating):
+        raise ValueError(f"positive=True needs real D and X, got {dictionary.dtype} and {signals.dtype}")
+
     def solve(dictionary: Array, signals: Array, mask: Array | None) -> Codes:
         finite = jnp.isfinite(dictionary).all()
         codes = coder.solve(jnp.where(finite, dictionary, 0), signals, mask)

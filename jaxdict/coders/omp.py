@@ -3,7 +3,6 @@
 import functools
 
 import equinox as eqx
-import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
@@ -55,8 +54,6 @@ class OMP(Coder):
         self.order_recursive = bool(order_recursive)
 
     def solve(self, dictionary: Array, signals: Array, mask: Array | None) -> Codes:
-        if self.positive and jnp.iscomplexobj(signals):
-            raise ValueError(f"positive=True needs real D and X, got {signals.dtype}")
         sparsity = min(self.sparsity, *dictionary.shape)
 
         def kernel() -> Codes:

@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, Int
 from ..codes import Codes
 from ..linalg import squared_norm, take
 from .active_set import ActiveSet
-from .problem import Problem, at_slots
+from .problem import Problem
 from .selection import above_noise, best_atoms, capacities, in_stages, independent, widen
 
 
@@ -27,28 +27,29 @@ def pursue_positive(problem: Problem, sparsity: int, max_residual: Array, order_
     energy, limit = squared_norm(problem.signals), (max_residual / problem.scale) ** 2
 
     def step(state: _Pursuit) -> _Pursuit:
-        active = state.active
+        active = state.active.refreshed()
         correlations = problem.correlate(state.residuals)
         chosen = best_atoms(jnp.maximum(correlations, 0), state.distances)
         atoms = problem.atoms(chosen)
-        nearest = active.solve(at_slots(problem.correlate(atoms), active.indices))
-        pivots = squared_norm(atoms - problem.synthesise(nearest, active.indices))
+        nearest = active.solve(active.read(problem.correlate(atoms)))
+        pivots = squared_norm(atoms - problem.synthesise(nearest.T, active.indices.T))
         helps = independent(pivots) & above_noise(jnp.maximum(take(correlations, chosen), 0), energy)
         adding = state.running & state.settled & ~active.full()
         running = state.running & (helps | ~adding)
         moving = (adding & helps) | ~state.settled
 
-        active, gained = active.admit(chosen, (adding & helps).astype(energy.dtype), nearest, pivots)
-        direction = active.solve(at_slots(correlations, active.indices))
-        active, lost, dropped = active.advance(jnp.where(moving[:, None], direction, 0))
+        active = active.admit(chosen, (adding & helps).astype(energy.dtype), nearest, pivots)
+        active, dropped = active.advance(jnp.where(moving[None], active.read(correlations), 0))
         distances = state.distances
         if distances is not None:
-            rise, fall = (problem.correlate(problem.synthesise(v, active.indices)) for v in (lost, gained))
+            rise, fall = (
+                problem.correlate(problem.synthesise(v.T, active.indices.T)) for v in (active.lost, active.gained)
+            )
             distances = distances + rise**2 - fall**2
 
-        residuals = problem.signals - problem.synthesise(active.values, active.indices)
+        residuals = problem.signals - problem.synthesise(active.values.T, active.indices.T)
         rounds = state.rounds + adding
-        room = (active.signs.sum(-1) < sparsity) & (rounds < 4 * sparsity)
+        room = (active.signs.sum(0) < sparsity) & (rounds < 4 * sparsity)
         running &= dropped | (room & (squared_norm(residuals) > limit))
         return _Pursuit(active, residuals, distances, ~dropped, running, rounds)
 
@@ -58,7 +59,7 @@ def pursue_positive(problem: Problem, sparsity: int, max_residual: Array, order_
 
     def finish(state: _Pursuit) -> tuple[Array, Array, Array]:
         reached = (max_residual == 0) | (squared_norm(state.residuals) <= limit)
-        return widen(state.active.values, sparsity, 1), widen(state.active.indices, sparsity, 1), reached
+        return widen(state.active.values.T, sparsity, 1), widen(state.active.indices.T, sparsity, 1), reached
 
     start = _Pursuit(
         ActiveSet.empty(energy),

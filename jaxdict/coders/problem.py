@@ -1,7 +1,7 @@
 """A chunk of signals, restated so that solvers see only unit atoms and finite signals of size near 1."""
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Inexact, Int
@@ -24,6 +24,9 @@ class Problem(NamedTuple):
     mask: Bool[Array, "n features"] | None
     stretch: Float[Array, "n atoms"] | None
 
+    def select(self, rows: Int[Array, " few"]) -> "Problem":
+        return Problem(self.unit, *(select_rows(leaf, rows) for leaf in self[1:]))
+
     def observe(self, vectors: Inexact[Array, "n features"]) -> Inexact[Array, "n features"]:
         return vectors if self.mask is None else jnp.where(self.mask, vectors, 0)
 
@@ -33,7 +36,9 @@ class Problem(NamedTuple):
 
     def atoms(self, indices: Int[Array, " n"]) -> Inexact[Array, "n features"]:
         atoms = self.unit.at[indices].get(mode="promise_in_bounds")
-        return atoms if self.stretch is None else self.observe(atoms) * take(self.stretch, indices)[:, None]
+        return (
+            self.observe(atoms) if self.stretch is None else self.observe(atoms) * take(self.stretch, indices)[:, None]
+        )
 
     def synthesise(self, values: Array, indices: Array | None = None) -> Inexact[Array, "n features"]:
         if self.stretch is not None:
@@ -49,21 +54,30 @@ class Problem(NamedTuple):
         return Codes(values, indices, status.astype(jnp.int32), len(self.unit))
 
 
+def select_rows(array: Any, rows: Int[Array, " few"]) -> Any:
+    """Some rows of an array that may be None, or have one row for all."""
+    return array if array is None or len(array) == 1 else array[rows]
+
+
 def at_slots(rows: Inexact[Array, "#n atoms"], indices: Int[Array, "n slots"] | None) -> Array:
     return rows if indices is None else jnp.take_along_axis(rows, indices, axis=1, mode="promise_in_bounds")
 
 
-def restate(unit: Array, norms: Array, signals: Array, mask: Array | None) -> Problem:
+def restate(
+    unit: Array, norms: Array, signals: Array, mask: Array | None, stretched: bool = True, joint: bool = False
+) -> Problem:
+    """Unless `stretched`, masked atoms keep their norms. If `joint`, the signals share one scale."""
     inverse_norms, stretch = divide_or_zero(1.0, norms)[None], None
-    if mask is not None:
-        signals = jnp.where(mask, signals, 0)
+    signals = signals if mask is None else jnp.where(mask, signals, 0)
+    if mask is not None and stretched:
         seen = matmul(mask.astype(norms.dtype), abs_squared(unit).T)
         # What is left of an atom that lies in the missing entries is rounding error.
         visible = seen > epsilon(unit) ** 2
         stretch = jnp.where(visible, jnp.where(visible, seen, 1) ** -0.5, 0)
         inverse_norms = inverse_norms * stretch
     peak = jnp.where(jnp.isfinite(signals), jnp.abs(signals), jnp.inf).max(-1)
-    finite, scale = peak < jnp.inf, binary_scale(peak)
+    finite = peak < jnp.inf
+    scale = binary_scale(jnp.full_like(peak, jnp.where(finite, peak, 0).max()) if joint else peak)
     signals = jnp.where(finite[:, None], signals, 0) / scale[:, None]
     return Problem(unit, inverse_norms, signals, scale, finite, mask, stretch)
 

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Inexact, Int, PRNGKeyArray
 from ..checks import Data, as_matrix, require_finite, require_instance, working_dtype
 from ..coders.base import Coder, encode
 from ..codes import Status
-from ..linalg import abs_squared, binary_scale, divide_or_zero, normalise_or, sqrt_or_zero
+from ..linalg import abs_squared, binary_scale, divide_or_zero, normalise, normalise_or, sqrt_or_zero
 from ..updates.base import CodedBatch, UpdateRule
 from .base import Batch, Info, Learner, LearnerState, checked_batch, in_working_dtype
 from .upkeep import Upkeep
@@ -69,11 +69,6 @@ class Alternating(Learner[AlternatingState]):
 
     def check(self, state: AlternatingState, X: Any, mask: Any, labels: Any, name: str = "X") -> Batch:
         require_instance("state", state, AlternatingState, "learner.init(D)")
-        if jax.tree.structure(state.memory) != jax.tree.structure(
-            jax.eval_shape(_start, self.update, state.dictionary).memory
-        ):
-            rule = type(self.update).__name__
-            raise ValueError(f"state was made for another rule than {rule}; use learner.init(state.dictionary)")
         if labels is not None:
             raise ValueError("labels were given, but Alternating learns without them")
         return checked_batch(name, X, mask, state.dictionary)
@@ -81,9 +76,14 @@ class Alternating(Learner[AlternatingState]):
     def promote(self, state: AlternatingState, batch: Batch) -> AlternatingState:
         dictionary = state.dictionary.astype(working_dtype(state.dictionary, batch.signals))
         like = jax.eval_shape(_start, self.update, dictionary)
+        if jax.tree.structure(state) != jax.tree.structure(like):
+            rule = type(self.update).__name__
+            raise ValueError(f"state was made for another rule than {rule}; use learner.init(state.dictionary)")
         return jax.tree.map(lambda leaf, target: leaf.astype(target.dtype), state, like)
 
     def advance(self, state: AlternatingState, batch: Batch, key: PRNGKeyArray) -> tuple[AlternatingState, Info]:
+        # The rules' statistics are those of unit atoms, which a caller's own edits may not have kept.
+        state = dataclasses.replace(state, dictionary=normalise(state.dictionary)[0])
         coded, info = self._code(state.dictionary, batch)
         memory, dictionary = self.update.update(state.memory, state.dictionary, coded)
         idle = state.idle
@@ -100,7 +100,7 @@ class Alternating(Learner[AlternatingState]):
     def _code(self, dictionary: Array, batch: Batch) -> tuple[CodedBatch, AlternatingInfo]:
         signals = in_working_dtype(batch, dictionary)
         present = jnp.ones_like(signals[:, 0], bool) if batch.present is None else batch.present
-        codes = encode(self.coder, dictionary, signals, batch.mask)
+        codes = encode(self.coder, dictionary, jnp.where(present[:, None], signals, 0), batch.mask)
         counted = present & (codes.status < Status.NON_FINITE)
         observed = counted[:, None] if batch.mask is None else counted[:, None] & batch.mask
         signals = jnp.where(observed, signals, 0)

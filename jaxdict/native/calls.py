@@ -18,10 +18,8 @@ def handles(dictionary: Array) -> bool:
 
 
 def _call(name: str, results: list[tuple[tuple[int, ...], Any]], *operands: Array, **settings: Any) -> Any:
-    aliases = settings.pop("aliases", None)
     structs = [jax.ShapeDtypeStruct(shape, dtype) for shape, dtype in results]
-    kernel = jax.ffi.ffi_call(f"jaxdict_{name}", structs, vmap_method="expand_dims", input_output_aliases=aliases)
-    return kernel(*operands, **settings)
+    return jax.ffi.ffi_call(f"jaxdict_{name}", structs, vmap_method="expand_dims")(*operands, **settings)
 
 
 def _code(
@@ -60,6 +58,20 @@ def omp(
     # A few signals need only a few of the Gram matrix's rows.
     use_gram = 8 * len(signals) * sparsity > len(dictionary)
     return _code("omp", results, dictionary, signals, mask, max_residual, use_gram=use_gram, **flags)
+
+
+def lasso(
+    dictionary: Array, signals: Array, mask: Array | None, *l1_l2_tolerance: Array, **settings: Any
+) -> tuple[Array, Array]:
+    """The status and values."""
+    results, use_gram = [((len(dictionary),), dictionary.dtype)], 64 * len(signals) > len(dictionary)
+    return _code("lasso", results, dictionary, signals, mask, *l1_l2_tolerance, use_gram=use_gram, **settings)
+
+
+def atom_sweep(dictionary: Array, gram: Array, pull: Array, step_size: Array, positive: bool) -> Array:
+    return _call("sweep", [(dictionary.shape, dictionary.dtype)], dictionary, gram, pull, step_size, positive=positive)[
+        0
+    ]
 
 
 def ksvd_sweep(

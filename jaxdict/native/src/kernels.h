@@ -7,4 +7,6 @@
 #include "support.h"
 // One `run(task, queue)` each.
 #include "ksvd.h"
+#include "lasso.h"
 #include "omp.h"
+#include "sweep.h"

@@ -6,8 +6,7 @@ class KsvdSweep {
   KsvdSweep(const KsvdTask<T>& task, Index item)
       : task_(task), features_(task.features), residuals_(task.scratch[item]),
         mask_(task.mask ? task.mask[item] : nullptr), starts_(task.atoms + 2), weights_(features_) {
-    // The two are one buffer unless `vmap` shares the input among items.
-    if (residuals_ != task.residuals[item]) std::copy_n(task.residuals[item], task.signals * features_, residuals_);
+    std::copy_n(task.residuals[item], task.signals * features_, residuals_);
     group_users(task.indices[item], task.values[item]);
   }
 
@@ -72,9 +71,7 @@ class KsvdSweep {
     for (Index f = 0; f < features; ++f) {
       fresh[f] = old[f] + fresh[f] / (mask_ ? weights[f] + task_.damping * energy : energy);
     }
-    const T norm = std::sqrt(dot(fresh, fresh, features));
-    for (Index f = 0; f < features; ++f) fresh[f] /= norm;
-    return norm > 0 && std::isfinite(norm);
+    return normalise(fresh, features);
   }
 
   void refit_masked(User user, const T* old, const T* fresh, T* residual) {

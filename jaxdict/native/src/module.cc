@@ -102,11 +102,16 @@ auto binding() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().
 
 XLA_FFI_DEFINE_HANDLER(kOmp, (handle<OmpTask, bool, bool>),
                        binding().Attr<bool>("positive").Attr<bool>("order_recursive"));
+XLA_FFI_DEFINE_HANDLER(kLasso, (handle<LassoTask, bool, Index>),
+                       binding().Attr<bool>("positive").Attr<Index>("max_steps"));
+XLA_FFI_DEFINE_HANDLER(kSweep, (handle<SweepTask, bool>), binding().Attr<bool>("positive"));
 XLA_FFI_DEFINE_HANDLER(kKsvd, (handle<KsvdTask, double>), binding().Attr<double>("damping"));
 
 }  // namespace
 
 JAXDICT_EXPORT XLA_FFI_Error* jaxdict_omp(XLA_FFI_CallFrame* frame) { return kOmp(frame); }
+JAXDICT_EXPORT XLA_FFI_Error* jaxdict_lasso(XLA_FFI_CallFrame* frame) { return kLasso(frame); }
+JAXDICT_EXPORT XLA_FFI_Error* jaxdict_sweep(XLA_FFI_CallFrame* frame) { return kSweep(frame); }
 JAXDICT_EXPORT XLA_FFI_Error* jaxdict_ksvd(XLA_FFI_CallFrame* frame) { return kKsvd(frame); }
 JAXDICT_EXPORT const char* jaxdict_instructions() { return instructions().data(); }
 JAXDICT_EXPORT const char* jaxdict_jaxlib_version() { return JAXDICT_JAXLIB_VERSION; }

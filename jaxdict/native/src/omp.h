@@ -42,7 +42,7 @@ class Omp {
     const T correlation = signal_->correlations[next_], pivot = support_.pivot(next_);
     if (!above_noise(correlation, signal_->energy) || !support_.independent(pivot, fitted_)) return false;
     Ranking ranking{distances_, {}};
-    energy_ -= support_.add(next_, pivot, correlation, ranking);
+    energy_ -= support_.add(next_, signal_->gram_row(next_), pivot, correlation, ranking);
     next_ = Positive && drop_negative() ? best_atom() : ranking.best.position(signal_->atoms);
     reached_ = within_limit();
     // Only a non-negative fit drops atoms, and so can take more rounds than it keeps atoms.
@@ -89,20 +89,11 @@ class Omp {
     return energy_ <= limit_ * limit_;
   }
 
-  // Lawson and Hanson's inner loop: walk toward the new fit, dropping each atom that reaches zero.
+  // Returns whether any atom was dropped.
   bool drop_negative() {
     feasible_[support_.size() - 1] = 0;
     for (bool dropped = false;; dropped = true) {
-      const Index size = support_.size();
-      support_.coefficients(fitted_);
-      T step = 1;
-      Index blocking = -1;
-      for (Index i = 0; i < size; ++i) {
-        if (fitted_[i] >= 0) continue;
-        const T reach = feasible_[i] / (feasible_[i] - fitted_[i]);
-        if (blocking < 0 || reach < step) step = reach, blocking = i;
-      }
-      for (Index i = 0; i < size; ++i) feasible_[i] += step * (fitted_[i] - feasible_[i]);
+      const Index size = support_.size(), blocking = support_.walk(feasible_, nullptr, fitted_);
       if (blocking < 0) return dropped;
       std::copy(feasible_ + blocking + 1, feasible_ + size, feasible_ + blocking);
       energy_ += support_.remove(blocking);
@@ -120,14 +111,10 @@ class Omp {
   bool reached_ = false;
 };
 
-template <class T, bool Positive, bool OrderRecursive>
-void run_omp(const OmpTask<T>& task, Queue& queue) {
-  Omp<T, Positive, OrderRecursive> solvers[] = {task, task};
-  for_each_signal(task, queue, solvers);
-}
-
 template <class T>
 void run(const OmpTask<T>& task, Queue& queue) {
-  if (task.positive) return (task.order_recursive ? run_omp<T, true, true> : run_omp<T, true, false>)(task, queue);
-  return (task.order_recursive ? run_omp<T, false, true> : run_omp<T, false, false>)(task, queue);
+  if (task.positive && task.order_recursive) return run_in_pairs<Omp<T, true, true>>(task, queue);
+  if (task.positive) return run_in_pairs<Omp<T, true, false>>(task, queue);
+  if (task.order_recursive) return run_in_pairs<Omp<T, false, true>>(task, queue);
+  run_in_pairs<Omp<T, false, false>>(task, queue);
 }

@@ -151,3 +151,9 @@ void for_each_signal(const CodingTask<T>& task, Queue& queue, Solver (&solvers)[
     }
   }
 }
+
+template <class Solver, class Task>
+void run_in_pairs(const Task& task, Queue& queue) {
+  Solver solvers[] = {task, task};
+  for_each_signal(task, queue, solvers);
+}

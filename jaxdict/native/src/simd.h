@@ -73,6 +73,30 @@ inline void add_scaled(T* to, T factor, const T* from, Index size) {
   for (; i < size; ++i) to[i] += factor * from[i];
 }
 
+// to -= the sum of `count` consecutive rows, each times its factor.
+template <class T>
+inline void subtract_rows(T* to, const T* factors, const T* rows, Index count, Index size) {
+  constexpr Index kBlock = 4;
+  Index first = 0;
+  for (; first + kBlock * kLanes<T> <= size; first += kBlock * kLanes<T>) {
+    Vector<T> block[kBlock];
+    for (Index v = 0; v < kBlock; ++v) block[v] = load(to + first + v * kLanes<T>);
+    for (Index i = 0; i < count; ++i) {
+      for (Index v = 0; v < kBlock; ++v) block[v] -= factors[i] * load(rows + i * size + first + v * kLanes<T>);
+    }
+    for (Index v = 0; v < kBlock; ++v) store(to + first + v * kLanes<T>, block[v]);
+  }
+  for (Index i = 0; first < size && i < count; ++i) add_scaled(to + first, -factors[i], rows + i * size + first, size - first);
+}
+
+// Returns false if the vector has no direction.
+template <class T>
+inline bool normalise(T* vector, Index size) {
+  const T norm = std::sqrt(dot(vector, vector, size));
+  for (Index i = 0; i < size; ++i) vector[i] /= norm;
+  return norm > 0 && std::isfinite(norm);
+}
+
 // Finds the first of the highest positive scores in a row, a vector at a time.
 // Scores are compared as integers, which keeps the order of positive numbers and is much quicker.
 template <class T>

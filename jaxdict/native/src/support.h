@@ -33,8 +33,8 @@ class Support {
   const T* row(Index i) const { return rows_ + i * stride_; }
 
   // The squared distance of an atom from the span. Call this before `add`.
-  T pivot(Index atom) {
-    T distance = 1;
+  T pivot(Index atom, T squared_norm = 1) {
+    T distance = squared_norm;
     for (Index i = 0; i < size_; ++i) {
       overlaps_[i] = row(i)[atom];
       distance -= overlaps_[i] * overlaps_[i];
@@ -58,11 +58,11 @@ class Support {
   // Adds an atom and lowers its correlation by `excess`. Each vector of new correlations goes to
   // `ranking` while still in a register. Returns the fall in the squared residual.
   template <class Ranking>
-  T add(Index atom, T pivot, T excess, Ranking& ranking) {
+  T add(Index atom, const T* gram_row, T pivot, T excess, Ranking& ranking) {
     constexpr Index kBlock = 4;
     const Index size = size_, stride = stride_, width = width_;
     const T inverse_pivot = 1 / std::sqrt(pivot), projection = excess * inverse_pivot;
-    const T *gram_row = signal_->gram_row(atom), *overlaps = overlaps_;
+    const T* overlaps = overlaps_;
     T *rows = rows_, *correlations = signal_->correlations;
     Ranking local = ranking;
     for (Index first = 0; first < width; first += kBlock * kLanes<T>) {
@@ -110,6 +110,28 @@ class Support {
     }
     add_scaled(signal_->correlations, projections_[size_], row(size_), width_);
     return projections_[size_] * projections_[size_];
+  }
+
+  // Lowers a chosen atom's correlation by `excess`, leaving those of the atoms chosen before it.
+  void lower(Index position, T excess) {
+    const T projection = excess * inverse_pivots_[position];
+    projections_[position] += projection;
+    add_scaled(signal_->correlations, -projection, row(position), width_);
+  }
+
+  // Lawson and Hanson's inner step: moves `values` toward the fit until one of them would change
+  // its sign, and returns that one's position, or -1. Without `signs`, all are positive.
+  Index walk(T* values, const T* signs, T* fitted) const {
+    coefficients(fitted);
+    T step = 1;
+    Index blocking = -1;
+    for (Index i = 0; i < size_; ++i) {
+      if (!(fitted[i] * (signs ? signs[i] : 1) < 0)) continue;
+      const T reach = std::max(values[i] / (values[i] - fitted[i]), T(0));
+      if (blocking < 0 || reach < step) step = reach, blocking = i;
+    }
+    for (Index i = 0; i < size_; ++i) values[i] = blocking < 0 ? fitted[i] : values[i] + step * (fitted[i] - values[i]);
+    return blocking;
   }
 
   void coefficients(T* out) const {

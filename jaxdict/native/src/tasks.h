@@ -67,6 +67,44 @@ struct OmpTask : CodingTask<T> {
   }
 };
 
+template <class T>
+struct LassoTask : CodingTask<T> {
+  bool positive;
+  Index max_steps;
+  Operand<const T> l1, l2, tolerance;
+  Operand<T> values;
+
+  LassoTask(Buffers buffers, bool positive, Index max_steps) : positive(positive), max_steps(max_steps) {
+    const Items items = this->read(buffers);
+    for (auto* setting : {&l1, &l2, &tolerance}) *setting = items.view<const T>(buffers.argument(), {});
+    values = items.view<T>(buffers.result(), {this->atoms});
+  }
+};
+
+// An item is one dictionary.
+template <class T>
+struct SweepTask {
+  bool positive;
+  Index count, atoms, features;
+  Operand<const T> dictionary, gram, pull, step_size;
+  Operand<T> updated;
+
+  SweepTask(Buffers buffers, bool positive) : positive(positive) {
+    const auto updated_buffer = buffers.result();
+    const Items items(updated_buffer, 2);
+    count = items.count();
+    atoms = extent(updated_buffer, 2);
+    features = extent(updated_buffer, 1);
+    dictionary = items.view<const T>(buffers.argument(), {atoms, features});
+    gram = items.view<const T>(buffers.argument(), {atoms, atoms});
+    pull = items.view<const T>(buffers.argument(), {atoms, features});
+    step_size = items.view<const T>(buffers.argument(), {});
+    updated = items.view<T>(updated_buffer, {atoms, features});
+  }
+
+  Index grain() const { return 1; }
+};
+
 // An item is one dictionary with all of its signals.
 template <class T>
 struct KsvdTask {

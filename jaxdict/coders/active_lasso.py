@@ -1,0 +1,93 @@
+"""The real lasso by an active set, in pure JAX. Each step adds an atom, drops one, or both."""
+
+import functools
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from ..codes import scatter
+from ..linalg import argmax, epsilon, squared_norm, take
+from .active_set import ActiveSet
+from .problem import Problem, at_slots, select_rows
+from .proximal_lasso import Penalty
+
+_FIRST_SLOTS = 20
+
+
+class _Search(NamedTuple):
+    active: ActiveSet
+    settled: Bool[Array, " n"]  # The last step reached the minimum over the active set.
+    running: Bool[Array, " n"]
+    steps: Int[Array, ""]
+
+
+def search_active_set(
+    problem: Problem, penalty: Penalty, gram: Array | None, slots: int, tolerance: Array, max_steps: int
+) -> Float[Array, "n atoms"]:
+    """Codes that are optimal, unless they needed more than `slots` atoms.
+
+    Most signals finish in a few slots and steps. The stragglers then go on in small, roomier groups.
+    """
+    count, n_atoms = penalty.l1.shape
+
+    def run(problem: Problem, penalty: Penalty, state: _Search, slots: int, spare: int) -> tuple[_Search, Array]:
+        def going(state: _Search) -> Array:
+            busy = state.running & ~state.active.full() if spare else state.running
+            return (busy.sum() > spare) & (state.steps < min(8 * slots + 16, max_steps))
+
+        step = functools.partial(_step, problem, penalty, gram, jnp.sqrt(squared_norm(problem.signals)), tolerance)
+        state = lax.while_loop(going, step, state._replace(active=state.active.widened(slots)))
+        return state, scatter(state.active.values.T, state.active.indices.T, n_atoms)
+
+    everyone = jnp.ones_like(problem.finite)
+    start = _Search(ActiveSet.empty(problem.scale), everyone, everyone, jnp.zeros((), jnp.int32))
+    group = count // 16
+    if slots <= _FIRST_SLOTS or group < 16:
+        return run(problem, penalty, start, slots, 0)[1]
+    first, values = run(problem, penalty, start, _FIRST_SLOTS, group * 3 // 4)
+    queue = jnp.nonzero(first.running, size=count + group, fill_value=first.running.argmax())[0]
+
+    def finish_group(number: Array, values: Array) -> Array:
+        rows = lax.dynamic_slice_in_dim(queue, number * group, group)
+        state = _Search(
+            ActiveSet(*(leaf[..., rows] for leaf in first.active)),
+            first.settled[rows],
+            first.running[rows],
+            first.steps,
+        )
+        penalties = penalty._replace(l1=penalty.l1[rows], l2=select_rows(penalty.l2, rows))
+        return values.at[rows].set(run(problem.select(rows), penalties, state, slots, 0)[1])
+
+    return lax.fori_loop(0, -(-first.running.sum() // group), finish_group, values)
+
+
+def _step(
+    problem: Problem, penalty: Penalty, gram: Array | None, norms: Array, tolerance: Array, state: _Search
+) -> _Search:
+    active, _n_atoms = state.active.refreshed(), len(problem.unit)
+    correlations = problem.correlate(problem.signals - problem.synthesise(active.values.T, active.indices.T))
+    violations = (correlations if penalty.positive else jnp.abs(correlations)) - penalty.l1
+    # An atom that is already in comes first only when its own slope is the worst; then none enters.
+    chosen = argmax(violations)
+    correlation, threshold = take(correlations, chosen), take(penalty.l1, chosen)
+    noise = epsilon(norms) * (norms + jnp.abs(active.values).sum(0))
+    violation = (correlation if penalty.positive else jnp.abs(correlation)) - threshold
+    violated = violation > noise + tolerance / 4 * threshold
+    outside = (jnp.where(active.indices == chosen[None], jnp.abs(active.signs), 0)).max(0) == 0
+    entering = state.running & state.settled & violated & outside & ~active.full()
+
+    overlaps = active.read(problem.correlate(problem.atoms(chosen))) if gram is None else active.read(gram, chosen)
+    nearest, ridge = active.solve(overlaps), at_slots(penalty.l2, chosen[:, None])[:, 0]
+    # The Hessian is slightly damped, so that an atom in the span can enter and push another out.
+    # The gradient is exact, so the answer is too.
+    pivots = jnp.maximum(1 + ridge - (nearest * overlaps).sum(0), 0) + epsilon(norms) ** (2 / 3)
+    active = active.admit(chosen, jnp.where(entering, jnp.sign(correlation), 0), nearest, pivots)
+
+    thresholds = active.read(penalty.l1)
+    slopes = active.read(correlations) - active.read(penalty.l2) * active.values - active.signs * thresholds
+    slopes = jnp.where(active.signs != 0, slopes, 0)
+    running = state.running & (violated | ((jnp.abs(slopes) - tolerance / 4 * thresholds).max(0) > noise))
+    active, dropped = active.advance(jnp.where(running[None], slopes, 0))
+    return _Search(active, ~dropped, running, state.steps + 1)

@@ -1,0 +1,185 @@
+"""The lasso, and its forms for groups of atoms and sets of signals."""
+
+import functools
+from collections.abc import Hashable, Sequence
+from typing import ClassVar
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float
+
+from ..checks import as_count, as_setting
+from ..chunks import by_platform, chunk_size, map_chunks
+from ..codes import Codes
+from ..linalg import abs_squared, adjoint, divide_or_zero, matmul, normalise, sqrt_or_zero
+from ..native import calls
+from ..proximal import largest_eigenvalue
+from .active_lasso import search_active_set
+from .base import Coder
+from .problem import Problem, restate, solve_in_chunks
+from .proximal_lasso import Penalty, descend
+
+
+class PenalisedCoder(Coder):
+    """Minimises `½|x − zD|² + l1 Σ_groups |z_group| + ½ l2 |z|²`. Subclasses say what the groups are."""
+
+    l1: Float[Array, ""]
+    l2: Float[Array, ""]
+    positive: bool = eqx.field(static=True)
+    tolerance: Float[Array, ""]
+    max_steps: int = eqx.field(static=True)
+
+    def __init__(
+        self,
+        l1: ArrayLike,
+        l2: ArrayLike = 0.0,
+        positive: bool = False,
+        *,
+        tolerance: ArrayLike = 1e-6,
+        max_steps: int = 10_000,
+    ) -> None:
+        self.l1, self.l2 = as_setting("l1", l1), as_setting("l2", l2)
+        self.positive = bool(positive)
+        self.tolerance = as_setting("tolerance", tolerance)
+        self.max_steps = as_count("max_steps", max_steps)
+
+    def group_sums(self, entries: Array) -> Array:
+        """For each entry of `(n, atoms)`, the sum over its group."""
+        return entries
+
+    def magnitudes(self, values: Array) -> Array:
+        return sqrt_or_zero(self.group_sums(abs_squared(values)))
+
+    def penalty(self, codes: Codes) -> Float[Array, " n"]:
+        l1, l2, _ = self._settings(codes.values)
+        squares = abs_squared(codes.values)
+        return (l1 * divide_or_zero(squares, self.magnitudes(codes.values)) + l2 / 2 * squares).sum(-1)
+
+    def _settings(self, like: Array) -> tuple[Array, ...]:
+        return tuple(setting.astype(like.real.dtype) for setting in (self.l1, self.l2, self.tolerance))
+
+    def _penalty_for(self, problem: Problem, grouped: bool) -> Penalty:
+        l1, l2, _ = self._settings(problem.signals)
+        l1 = jnp.minimum(l1 / problem.scale[:, None] * problem.inverse_norms, jnp.finfo(l1.dtype).max)
+        total = functools.partial(jnp.sum, axis=(0, 1) if self.joint else 1, keepdims=True)
+        ridges = l2 * problem.inverse_norms * problem.inverse_norms
+        return Penalty(l1, ridges, self.positive, self.magnitudes if grouped else None, total)
+
+    def _descend(self, problem: Problem, penalty: Penalty, start: Array) -> Codes:
+        def curvature() -> Array:
+            wide = problem.unit if len(problem.unit) < problem.unit.shape[1] else adjoint(problem.unit)
+            return largest_eigenvalue(matmul(wide, adjoint(wide)))
+
+        values, converged = descend(problem, penalty, start, curvature, self._settings(start)[2], self.max_steps)
+        return problem.codes(values, None, converged)
+
+    def solve(self, dictionary: Array, signals: Array, mask: Array | None) -> Codes:
+        # Within a group, all atoms and all signals must be scaled alike.
+        peak = jnp.maximum(normalise(dictionary)[1].max(), jnp.finfo(signals.dtype).tiny)
+        norms = peak * self.magnitudes(normalise(dictionary)[1][None] / peak)[0]
+        atoms = divide_or_zero(dictionary, norms[:, None])
+
+        def solve(signals: Array, mask: Array | None) -> Codes:
+            problem = restate(atoms, norms, signals, mask, stretched=False, joint=self.joint)
+            start = jnp.zeros_like(signals, shape=(len(signals), len(atoms)))
+            return self._descend(problem, self._penalty_for(problem, grouped=True), start)
+
+        if self.joint:
+            return solve(signals, mask)
+        row_bytes = 16 * len(atoms) * signals.dtype.itemsize
+        return by_platform(lambda on_cpu: map_chunks(solve, signals, mask, size=chunk_size(row_bytes, on_cpu)))
+
+
+class Lasso(PenalisedCoder):
+    """The lasso and the elastic net: `min ½|x − zD|² + l1 |z|₁ + ½ l2 |z|²`.
+
+    Codes are full width, since the support has no bound.
+
+    Args:
+        l1: In the units of a correlation `x · d`. At or above the largest one, the code is zero.
+        l2: In the units of an atom's squared norm. It spreads weight over similar atoms.
+        positive: Keep coefficients non-negative. Real data only.
+        tolerance: The status is `OK` when the duality gap is at most this times the objective,
+            give or take the rounding error of the correlations.
+        max_steps: After this many steps, the status is `NOT_CONVERGED`.
+
+    >>> jd.encode(jd.Lasso(1.0), np.eye(3), [2.0, -2.0, 0.5]).dense().round(5).tolist()
+    [1.0, -1.0, 0.0]
+    """
+
+    def solve(self, dictionary: Array, signals: Array, mask: Array | None) -> Codes:
+        def kernel() -> Codes:
+            settings = {"positive": self.positive, "max_steps": self.max_steps}
+            status, values = calls.lasso(dictionary, signals, mask, *self._settings(signals), **settings)
+            return Codes(values, None, status, len(dictionary))
+
+        pure = functools.partial(self._solve_in_jax, dictionary, signals, mask)
+        return by_platform(pure, kernel if calls.handles(dictionary) else None)
+
+    def _solve_in_jax(self, dictionary: Array, signals: Array, mask: Array | None, on_cpu: bool) -> Codes:
+        n_atoms, features = dictionary.shape
+        slots = min(n_atoms, features + 2, 256)
+        unit = normalise(dictionary)[0]
+        gram = matmul(unit, adjoint(unit)) if mask is None and n_atoms <= calls.MAX_ATOMS else None
+
+        def solve(problem: Problem) -> Codes:
+            penalty = self._penalty_for(problem, grouped=False)
+            if jnp.iscomplexobj(signals):  # A phase, unlike a sign, cannot be held fixed.
+                return self._descend(problem, penalty, jnp.zeros_like(penalty.l1, signals.dtype))
+            start = search_active_set(problem, penalty, gram, slots, self._settings(signals)[2], self.max_steps)
+            return self._descend(problem, penalty, start)
+
+        size = chunk_size(signals.dtype.itemsize * (8 * n_atoms + slots**2 // 8), on_cpu)
+        return solve_in_chunks(solve, dictionary, signals, mask, size)
+
+
+class GroupLasso(PenalisedCoder):
+    """Uses or leaves whole groups of atoms: the penalty is `l1 Σ_g |z_g|₂`, with no weights for size.
+
+    `groups` gives each atom's group, by any label. The other arguments are those of `Lasso`.
+
+    >>> coder = jd.GroupLasso(2.5, groups=[0, 0, 1])
+    >>> jd.encode(coder, np.eye(3), [3.0, 4.0, 2.0]).dense().round(3).tolist()
+    [1.5, 2.0, 0.0]
+    """
+
+    groups: tuple[int, ...] = eqx.field(static=True)
+
+    def __init__(
+        self,
+        l1: ArrayLike,
+        groups: Sequence[Hashable] | np.ndarray,
+        l2: ArrayLike = 0.0,
+        positive: bool = False,
+        *,
+        tolerance: ArrayLike = 1e-6,
+        max_steps: int = 10_000,
+    ) -> None:
+        super().__init__(l1, l2, positive, tolerance=tolerance, max_steps=max_steps)
+        if np.ndim(groups) != 1:
+            raise ValueError(f"groups must hold one label for each atom, got shape {np.shape(groups)}")
+        self.groups = tuple(np.unique(np.asarray(groups), return_inverse=True)[1].tolist())
+
+    def group_sums(self, entries: Array) -> Array:
+        if entries.shape[-1] != len(self.groups):
+            raise ValueError(f"groups must label all {entries.shape[-1]} atoms, got {len(self.groups)} labels")
+        groups = np.array(self.groups)
+        return jnp.zeros_like(entries).at[..., groups].add(entries)[..., groups]
+
+
+class JointLasso(PenalisedCoder):
+    """Makes a set of signals share their atoms: the penalty is `l1 Σ_k |Z[:, k]|₂`.
+
+    `X` is `(..., signals, features)`, and each matrix in it is one set. A learner's batch is one
+    set. The arguments are those of `Lasso`.
+
+    >>> jd.encode(jd.JointLasso(2.5), np.eye(2), [[3.0, 1.0], [4.0, 1.0]]).dense().round(3).tolist()
+    [[1.5, 0.0], [2.0, 0.0]]
+    """
+
+    joint: ClassVar[bool] = True
+
+    def group_sums(self, entries: Array) -> Array:
+        return jnp.broadcast_to(entries.sum(0, keepdims=True), entries.shape)

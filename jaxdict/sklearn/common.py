@@ -1,0 +1,21 @@
+"""Bridges scikit-learn's conventions and JAX's."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import PRNGKeyArray
+from sklearn.utils import check_random_state
+
+
+def key_from(random_state: Any) -> PRNGKeyArray:
+    return jax.random.key(check_random_state(random_state).randint(2**31 - 1))
+
+
+def precision_of(X: np.ndarray) -> Any:
+    """A context in which JAX keeps the precision of `X`, as scikit-learn's users expect."""
+    return jax.enable_x64(X.dtype == np.float64)
+
+
+def to_numpy(tree: Any) -> Any:
+    return jax.tree.map(np.array, tree)

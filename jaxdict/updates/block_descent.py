@@ -1,0 +1,98 @@
+"""Online dictionary learning."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import ClassVar
+
+import equinox as eqx
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float, Inexact, Int
+
+from ..checks import as_setting
+from ..linalg import divide_or_zero, matmul
+from .base import CodedBatch, UpdateRule
+from .statistics import code_gram, code_products
+from .sweep import sweep_atoms
+
+
+class RunningStatistics(eqx.Module):
+    """Weighted means over all the signals so far, in units of `scale` squared.
+
+    Attributes:
+        gram: `A`, the mean of `zᴴz`.
+        pull: `B − AD`, where `B` is the mean of `zᴴx`. Unlike `B`, it loses no digits as `D`
+            settles, and holds nothing of an atom but in that atom's own row.
+    """
+
+    gram: Inexact[Array, "atoms atoms"]
+    pull: Inexact[Array, "atoms features"]
+    scale: Float[Array, ""]
+    signals: Float[Array, ""]
+    updates: Int[Array, ""]
+
+
+class BlockDescent(UpdateRule):
+    """Keeps running statistics of the codes, and sweeps the atoms after each batch (Mairal et al. 2010).
+
+    Memory depends on the dictionary's size alone. Missing entries are filled from the codes, so
+    the atoms settle where the error on the observed entries is least.
+
+    Args:
+        forgetting: The `n`th signal has weight `n ** forgetting`, however the signals are batched.
+            0 keeps a plain mean. Higher values forget the poor early codes sooner, and leave more noise.
+        step_size: The share of each exact step to take: a number, or an optax schedule of the step count.
+        positive: Keep the atoms non-negative. Real data only.
+    """
+
+    online: ClassVar[bool] = True
+    forgetting: Float[Array, ""]
+    step_size: Float[Array, ""]
+    schedule: Callable[[Array], ArrayLike] | None = eqx.field(static=True)
+    positive: bool = eqx.field(static=True)
+
+    def __init__(
+        self,
+        forgetting: ArrayLike = 8.0,
+        step_size: ArrayLike | Callable[[Array], ArrayLike] = 1.0,
+        positive: bool = False,
+    ) -> None:
+        self.forgetting = as_setting("forgetting", forgetting)
+        self.schedule = step_size if callable(step_size) else None
+        self.step_size = as_setting("step_size", 1.0 if callable(step_size) else step_size)
+        self.positive = bool(positive)
+
+    def init(self, dictionary: Array) -> RunningStatistics:
+        zero, gram = jnp.zeros((), dictionary.real.dtype), jnp.zeros((len(dictionary),) * 2, dictionary.dtype)
+        return RunningStatistics(gram, jnp.zeros_like(dictionary), zero, zero, jnp.zeros((), jnp.int32))
+
+    def update(
+        self, memory: RunningStatistics, dictionary: Array, batch: CodedBatch
+    ) -> tuple[RunningStatistics, Array]:
+        count = batch.count.astype(memory.signals.dtype)
+        signals = memory.signals + count
+        kept_share = 1 - divide_or_zero(count, signals)
+        kept = jnp.where(kept_share > 0, jnp.where(kept_share > 0, kept_share, 1) ** (1 + self.forgetting), 0)
+        scale = jnp.maximum(memory.scale, jnp.where(batch.energy > 0, batch.scale, 0))
+        old = (kept * divide_or_zero(memory.scale, scale) ** 2).astype(count.dtype)
+        new = (divide_or_zero(1 - kept, count) * jnp.minimum(divide_or_zero(batch.scale, scale), 1) ** 2).astype(
+            count.dtype
+        )
+        gram = old * memory.gram + new * code_gram(batch.codes)
+        pull = old * memory.pull + new * code_products(batch.codes, batch.residuals)
+
+        step_size = self.step_size if self.schedule is None else jnp.asarray(self.schedule(memory.updates))
+        updated = sweep_atoms(dictionary, gram, pull, jnp.where(count > 0, step_size, 0), self.positive)
+        pull -= matmul(gram, updated - dictionary)
+        return RunningStatistics(gram, pull, scale, signals, memory.updates + 1), updated
+
+    def forget(self, memory: RunningStatistics, replaced: Array) -> RunningStatistics:
+        gram = jnp.where(replaced[:, None] | replaced[None], 0, memory.gram)
+        return dataclasses.replace(memory, gram=gram, pull=jnp.where(replaced[:, None], 0, memory.pull))
+
+    def constrain(self, atoms: Array) -> Array:
+        if not self.positive:
+            return atoms
+        if jnp.iscomplexobj(atoms):
+            raise ValueError(f"positive=True needs real D and X, got {atoms.dtype}")
+        return jnp.maximum(atoms, 0)

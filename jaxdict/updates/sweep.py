@@ -1,0 +1,35 @@
+"""Block coordinate descent over the atoms, for online and for Fisher-discriminative learning."""
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Inexact
+
+from ..chunks import by_platform
+from ..linalg import divide_or_zero, matmul, normalise_or
+from ..native import calls
+
+
+def sweep_atoms(
+    dictionary: Inexact[Array, "atoms features"],
+    gram: Inexact[Array, "atoms atoms"],
+    pull: Inexact[Array, "atoms features"],
+    step_size: Array | float = 1.0,
+    positive: bool = False,
+) -> Inexact[Array, "atoms features"]:
+    """Sets `d_j ← normalise(d_j + η (B_j − A_j D) / A_jj)` for each used atom in turn.
+
+    `gram` is `A`, and `pull` is `B − A @ dictionary`. With `η = 1`, each new atom is the exact
+    minimiser of `½ tr(DᴴAD) − tr(DᴴB)` given the others.
+    """
+    rate = jnp.asarray(step_size, dictionary.real.dtype)
+
+    def move(changes: Array, atom: Array) -> tuple[Array, Array]:
+        old, weight = dictionary[atom], gram[atom, atom].real
+        target = old + rate * divide_or_zero(pull[atom] - matmul(gram[atom], changes), weight)
+        fresh = jnp.where(weight > 0, normalise_or(jnp.maximum(target, 0) if positive else target, old), old)
+        return changes.at[atom].set(fresh - old), fresh
+
+    return by_platform(
+        lambda _: lax.scan(move, jnp.zeros_like(dictionary), jnp.arange(len(dictionary)))[1],
+        (lambda: calls.atom_sweep(dictionary, gram, pull, rate, positive)) if calls.handles(dictionary) else None,
+    )
