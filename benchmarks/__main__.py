@@ -6,11 +6,13 @@ import jax
 
 import jaxdict as jd
 
-from . import coding, learning, memory, restoration
+from . import coding, learning, memory, restoration, video
 from .harness import CORES, Options
 
 BENCHMARKS = {
-    function.__name__: function for module in (coding, learning, restoration, memory) for function in module.BENCHMARKS
+    function.__name__: function
+    for module in (coding, learning, restoration, video, memory)
+    for function in module.BENCHMARKS
 }
 
 parser = argparse.ArgumentParser(

@@ -2,6 +2,7 @@
 
 import jax
 import numpy as np
+from scipy.linalg import lapack
 
 import jaxdict as jd
 
@@ -100,4 +101,44 @@ def lasso(options):
     race(options, contenders, "mean relative gap", lambda score, _: score <= 1e-5, len(X))
 
 
-BENCHMARKS = [lasso, omp, omp_recursive, omp_gaussian, omp_early_stop]
+def _bayes_in_numpy(D, x, noise_std, steps, fixed_point):
+    priors = np.full(len(D), x @ x / len(D), np.float32)
+    for _ in range(steps + 1):
+        covariance = (D.T * priors) @ D + noise_std**2 * np.eye(len(x), dtype=np.float32)
+        factor = lapack.spotrf(covariance, lower=True)[0]
+        whitener = lapack.strtri(factor, lower=True)[0]
+        whitened = whitener @ D.T
+        q, s = (whitener @ x) @ whitened, np.einsum("fk,fk->k", whitened, whitened)
+        mean = priors * q
+        priors = priors * q**2 / s if fixed_point else mean**2 + priors - priors**2 * s
+    return mean
+
+
+def _race_bayes(options, rule):
+    D, X = data.patch_dictionary(options), data.patches(options, options.size(2048))
+    few = X[:256]
+
+    def score(Z):
+        return np.mean(np.sum((few - Z[: len(few)] @ D) ** 2, axis=1))
+
+    def loop():
+        return np.array([_bayes_in_numpy(D, x, 0.02, 10, isinstance(rule, jd.FixedPoint)) for x in few])
+
+    contenders = [
+        Contender("NumPy loop", loop, score, len(few) / len(X)),
+        *ours(lambda: jd.encode(jd.SparseBayes(0.02, steps=10, rule=rule), D, X), lambda codes: score(codes.values)),
+    ]
+    race(options, contenders, "squared residual", lambda score, peer: abs(score / peer - 1) < 0.01, len(X))
+
+
+def bayes(options):
+    """Sparse Bayes on 2,048 patches, 256 atoms, 10 fixed-point steps."""
+    _race_bayes(options, jd.FixedPoint())
+
+
+def bayes_em(options):
+    """The same with EM, which prunes almost nothing in 10 steps."""
+    _race_bayes(options, jd.EM())
+
+
+BENCHMARKS = [omp, omp_recursive, omp_gaussian, omp_early_stop, lasso, bayes, bayes_em]

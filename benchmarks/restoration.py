@@ -1,13 +1,16 @@
 """The speed and quality of restoration. Noise is not clipped, and PSNR has peak 255."""
 
+import functools
+
 import imageio.v3 as iio
 import numpy as np
 from skimage import data as photographs
+from skimage.restoration import inpaint_biharmonic
 
 import jaxdict as jd
 
 from . import data
-from .harness import KEY, Contender, ours, print_table, race, threaded
+from .harness import KEY, Contender, ours, print_table, race, threaded, timed
 
 IMAGES = ("barbara", "boat", "house")
 
@@ -41,4 +44,16 @@ def denoise_quality(options):
     print_table(["σ", *IMAGES], [[std, *(f"{score(image, std):.2f}" for image in images)] for std in (10, 25, 50)])
 
 
-BENCHMARKS = [denoise, denoise_quality]
+def inpaint_quality(options):
+    """PSNR of `inpaint` with pixels missing at random, beside biharmonic inpainting."""
+    rows = []
+    for missing in (0.5, 0.8):
+        for name, clean in zip(IMAGES, _test_images(options), strict=True):
+            mask = np.random.default_rng(0).random(clean.shape) >= missing
+            seconds, filled = timed(functools.partial(jd.inpaint, clean * mask, mask, key=KEY))
+            scores = [jd.metrics.psnr(clean, x, 255) for x in (filled, inpaint_biharmonic(clean * mask, ~mask))]
+            rows.append([f"{missing:.0%}", name, *(f"{score:.2f}" for score in scores), f"{seconds:.1f}"])
+    print_table(["missing", "image", "jaxdict", "biharmonic", "our seconds"], rows)
+
+
+BENCHMARKS = [denoise, denoise_quality, inpaint_quality]

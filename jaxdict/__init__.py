@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from . import metrics, native, patches
 from .coders.base import Coder, encode
+from .coders.bayes import EM, FixedPoint, Posterior, SparseBayes, posterior
 from .coders.lasso import GroupLasso, JointLasso, Lasso
 from .coders.omp import OMP
 from .codes import Codes, Status
@@ -17,6 +18,8 @@ from .learners.saving import load, save
 from .learners.streaming import fit_stream
 from .learners.upkeep import Upkeep
 from .restore.denoising import denoise, denoising_dictionary
+from .restore.inpainting import inpaint
+from .restore.sensing import recover, recover_blocks, sense_blocks
 from .updates.base import CodedBatch, UpdateRule
 from .updates.block_descent import BlockDescent
 from .updates.gradient import Gradient
@@ -30,6 +33,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "EM",
     "KSVD",
     "MOD",
     "OMP",
@@ -40,6 +44,7 @@ __all__ = [
     "CodedBatch",
     "Coder",
     "Codes",
+    "FixedPoint",
     "Gradient",
     "GroupLasso",
     "Info",
@@ -47,6 +52,8 @@ __all__ = [
     "Lasso",
     "Learner",
     "LearnerState",
+    "Posterior",
+    "SparseBayes",
     "Status",
     "UpdateRule",
     "Upkeep",
@@ -56,12 +63,17 @@ __all__ = [
     "encode",
     "fit",
     "fit_stream",
+    "inpaint",
     "load",
     "metrics",
     "native",
     "patches",
+    "posterior",
+    "recover",
+    "recover_blocks",
     "sample_dictionary",
     "save",
+    "sense_blocks",
 ]
 
 

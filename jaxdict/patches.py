@@ -26,6 +26,7 @@ class Grid:
     signal_shape: Shape
     patch_shape: Shape
     strides: Shape
+    axes: int  # How many are not channels.
 
     @staticmethod
     def checked(signal_shape: Shape, patch_shape: int | Sequence[int], stride: int | Sequence[int]) -> "Grid":
@@ -37,7 +38,7 @@ class Grid:
         if len(strides) > len(patch):
             raise ValueError(f"stride must be an int, or one for each axis of patch_shape {patch}, got {stride}")
         channels = signal_shape[len(patch) :]
-        return Grid(signal_shape, patch + channels, strides + (1,) * (len(signal_shape) - len(strides)))
+        return Grid(signal_shape, patch + channels, strides + (1,) * (len(signal_shape) - len(strides)), len(patch))
 
     @property
     def counts(self) -> Shape:
@@ -47,6 +48,10 @@ class Grid:
     @property
     def size(self) -> int:
         return math.prod(self.counts)
+
+    @property
+    def channels(self) -> int:
+        return math.prod(self.signal_shape[self.axes :])
 
     def require_cover(self) -> None:
         for size, patch, stride in zip(self.signal_shape, self.patch_shape, self.strides, strict=True):
@@ -78,7 +83,7 @@ class Grid:
         """How many patches hold each entry."""
         total = jnp.ones((), dtype)
         for size, patch, stride in zip(self.signal_shape, self.patch_shape, self.strides, strict=True):
-            line = Grid((size,), (patch,), (stride,))
+            line = Grid((size,), (patch,), (stride,), 1)
             counts = line.scatter(jnp.zeros(size, dtype), jnp.arange(line.size), jnp.ones((line.size, patch), dtype))
             total = total[..., None] * counts.reshape((1,) * total.ndim + (size,))
         return total

@@ -7,8 +7,10 @@ import pytest
 import jaxdict as jd
 
 os.environ["MPLBACKEND"] = "agg"
-# Compiling takes most of the time. The examples run in processes of their own, fully optimised.
+# Compiling takes most of the suite's time, and these make it several times quicker.
 jax.config.update("jax_disable_most_optimizations", True)
+if jax.__version_info__ < (0, 11):
+    os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_cpu_use_fusion_emitters=false"
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
 

@@ -64,3 +64,16 @@ def block_sweep(D, A, B, step_size=1.0, positive=False):
         atom = np.maximum(atom, 0) if positive else atom
         D[j] = atom / np.linalg.norm(atom)
     return D
+
+
+def sparse_bayes(D, x, priors, noise, steps, fixed_point, learn_noise):
+    """The mean, variances, priors, noise variance and covariance of `x`, by the atoms × atoms form."""
+    for step in range(steps + 1):
+        covariance = np.linalg.inv(D @ D.conj().T / noise + np.diag(1 / priors))
+        mean, variances = x @ D.conj().T @ covariance / noise, covariance.diagonal().real
+        if step == steps:
+            return mean, variances, priors, noise, noise * np.eye(len(x)) + (D.conj().T * priors) @ D
+        shares, misfit = 1 - variances / priors, np.sum(np.abs(x - mean @ D) ** 2)
+        if learn_noise:
+            noise = misfit / (len(x) - shares.sum()) if fixed_point else (misfit + noise * shares.sum()) / len(x)
+        priors = np.abs(mean) ** 2 / shares if fixed_point else np.abs(mean) ** 2 + variances

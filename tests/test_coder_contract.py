@@ -16,6 +16,8 @@ CODERS = {
     "omp-positive": lambda scale=1.0: jd.OMP(4, max_residual=0.3 * scale, positive=True),
     "lasso": lambda scale=1.0: jd.Lasso(0.1 * scale, l2=0.01),
     "group-lasso": lambda scale=1.0: jd.GroupLasso(0.1 * scale, np.arange(24) // 2, l2=0.01),
+    "bayes": lambda scale=1.0: jd.SparseBayes(0.1 * scale, steps=8, prune=1e-6),
+    "bayes-cut": lambda scale=1.0: jd.SparseBayes(0.1 * scale, 4, steps=4, rule=jd.EM()),
 }
 D, Z, X = planted(0)
 MASK = random_mask(1, X.shape, 0.8)

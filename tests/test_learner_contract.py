@@ -48,7 +48,9 @@ def test_learns_from_the_observed_entries_alone(learner, path):
     chex.assert_trees_all_equal(state, learn(learner, np.where(MASK, X, np.float32(1e30)), mask=MASK)[0])
 
 
-@pytest.mark.parametrize("coder", [jd.Lasso(0.1)], ids=lambda coder: type(coder).__name__)
+@pytest.mark.parametrize(
+    "coder", [jd.Lasso(0.1), jd.SparseBayes(0.15, steps=8)], ids=lambda coder: type(coder).__name__
+)
 def test_other_coders_learn_from_masked_minibatches(learner, coder):
     learner = jd.Alternating(coder, learner.update)
     state, history = learn(learner, np.where(MASK, X, np.nan), mask=MASK, batch_size=160)

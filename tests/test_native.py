@@ -62,6 +62,10 @@ def test_hostile_values_stay_in_bounds(atoms, features, count, masked):
         fitted = [
             calls.lasso(D, X, mask, setting, setting, setting, positive=flag, max_steps=99) for flag in (False, True)
         ]
+        fitted += [
+            calls.bayes(D, X, mask, noise, setting, setting, setting, None, steps=3, fixed_point=True)
+            for noise in (None, setting)
+        ]
         swept = calls.atom_sweep(D, D @ D.T, D[::-1], setting, False)
         return jnp.stack(found), fitted, swept, calls.ksvd_sweep(D, X, indices, X[:, :1], mask, 1e-3)
 

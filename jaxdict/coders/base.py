@@ -2,10 +2,9 @@
 
 import abc
 import dataclasses
-import functools
 import math
 from collections.abc import Callable
-from typing import ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import equinox as eqx
 import jax
@@ -68,25 +67,22 @@ def _encode(coder: Coder, dictionary: Array, signals: Array, mask: Array | None)
     if getattr(coder, "positive", False) and jnp.issubdtype(working_dtype(dictionary, signals), jnp.complexfloating):
         raise ValueError(f"positive=True needs real D and X, got {dictionary.dtype} and {signals.dtype}")
 
-    def solve(dictionary: Array, signals: Array, mask: Array | None) -> Codes:
+    return over_rows(guarded(coder, type(coder).solve), dictionary, signals, mask)
+
+
+def guarded(coder: Coder, solve: Callable[..., Any]) -> Callable[..., Any]:
+    """Reports a bad dictionary or setting in the result's status, and zeroes the rows that failed."""
+
+    def run(dictionary: Array, signals: Array, mask: Array | None) -> Any:
         finite = jnp.isfinite(dictionary).all()
-        codes = coder.solve(jnp.where(finite, dictionary, 0), signals, mask)
-        status = jnp.where(finite, codes.status, Status.NON_FINITE)
-        return _clear_failures(codes, jnp.where(has_valid_settings(coder), status, Status.INVALID_SETTING))
+        valid = jnp.array([jnp.all(jnp.isfinite(leaf) & (leaf >= 0)) for leaf in jax.tree.leaves(coder)]).all()
+        result = solve(coder, jnp.where(finite, dictionary, 0), signals, mask)
+        status = jnp.where(valid, jnp.where(finite, result.status, Status.NON_FINITE), Status.INVALID_SETTING)
+        solved = status < Status.NON_FINITE
+        result = jax.tree.map(lambda leaf: jnp.where(solved[:, None] if leaf.ndim > 1 else solved, leaf, 0), result)
+        return dataclasses.replace(result, status=status.astype(jnp.int32))
 
-    return over_rows(solve, dictionary, signals, mask)
-
-
-def has_valid_settings(coder: Coder) -> Bool[Array, ""]:
-    checks = (jnp.all(jnp.isfinite(leaf) & (leaf >= 0)) for leaf in jax.tree.leaves(coder))
-    return functools.reduce(jnp.logical_and, checks, jnp.array(True))
-
-
-def _clear_failures(codes: Codes, status: Array) -> Codes:
-    solved = (status < Status.NON_FINITE)[:, None]
-    indices = None if codes.indices is None else jnp.where(solved, codes.indices, 0)
-    values = jnp.where(solved, codes.values, 0)
-    return dataclasses.replace(codes, values=values, indices=indices, status=status.astype(jnp.int32))
+    return run
 
 
 def over_rows(solve: Callable[..., Result], dictionary: Array, signals: Array, mask: Array | None) -> Result:

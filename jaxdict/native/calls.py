@@ -28,7 +28,7 @@ def _code(
     dictionary: Array,
     signals: Array,
     mask: Array | None,
-    *parameters: Array,
+    *parameters: Array | None,
     use_gram: bool,
     **settings: Any,
 ) -> Any:
@@ -45,7 +45,7 @@ def _code(
         *(shared[None] for shared in (unit, panels, inverse_norms, gram)),
         signals,
         jnp.zeros(0, bool) if mask is None else mask,
-        *(parameter.astype(unit.dtype)[None] for parameter in parameters),
+        *(jnp.zeros(0, bool) if value is None else value.astype(unit.dtype)[None] for value in parameters),
         **settings,
     )
 
@@ -66,6 +66,14 @@ def lasso(
     """The status and values."""
     results, use_gram = [((len(dictionary),), dictionary.dtype)], 64 * len(signals) > len(dictionary)
     return _code("lasso", results, dictionary, signals, mask, *l1_l2_tolerance, use_gram=use_gram, **settings)
+
+
+def bayes(
+    dictionary: Array, signals: Array, mask: Array | None, *parameters: Array | None, **settings: Any
+) -> list[Array]:
+    """The fields of a `Posterior`, given those of `evidence.Settings`."""
+    results = [(shape, dictionary.dtype) for shape in [(len(dictionary),)] * 3 + [()] * 2]
+    return _code("bayes", results, dictionary, signals, mask, *parameters, use_gram=False, **settings)
 
 
 def atom_sweep(dictionary: Array, gram: Array, pull: Array, step_size: Array, positive: bool) -> Array:

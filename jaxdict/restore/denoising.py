@@ -1,7 +1,6 @@
 """Denoising by sparse coding of overlapping patches (Elad and Aharon 2006)."""
 
 import functools
-import math
 from collections.abc import Sequence
 
 import jax
@@ -18,7 +17,7 @@ from ..learners.alternating import Alternating
 from ..learners.fit import fit
 from ..patches import Grid
 from ..updates.ksvd import KSVD
-from .tiling import blend_patches, channel_means, checked_tiling, sample_patches
+from .tiling import blend_patches, channel_means, checked_tiling, sample_patches, usual_atoms
 
 # Coding stops at a residual of noise_std · (√features + margin). The norm of pure noise varies by
 # about 0.7 noise_std at any patch size. Learning keeps further from the noise, so as not to learn it.
@@ -58,10 +57,10 @@ def denoise(
         progress: Show progress bars.
     """
     signal, noise = _checked(noisy, noise_std)
-    grid, channels, atoms = checked_tiling("noisy", signal.shape, patch_shape, stride, dictionary)
+    grid, atoms = checked_tiling("noisy", signal.shape, patch_shape, stride, dictionary)
     if atoms is None:
-        atoms = _checked_learn(signal, noise, key, grid, channels, n_atoms, steps, progress)
-    return _denoise(signal, noise, atoms, grid, channels, bool(progress))
+        atoms = _checked_learn(signal, noise, key, grid, n_atoms, steps, progress)
+    return _denoise(signal, noise, atoms, grid, bool(progress))
 
 
 def denoising_dictionary(
@@ -76,8 +75,8 @@ def denoising_dictionary(
 ) -> Inexact[Array, "atoms features"]:
     """The atoms that `denoise` learns from these same arguments, to look at or to use again."""
     signal, noise = _checked(noisy, noise_std)
-    grid, channels, _ = checked_tiling("noisy", signal.shape, patch_shape, None, None)
-    return _checked_learn(signal, noise, key, grid, channels, n_atoms, steps, progress)
+    grid, _ = checked_tiling("noisy", signal.shape, patch_shape, None, None)
+    return _checked_learn(signal, noise, key, grid, n_atoms, steps, progress)
 
 
 def _checked(noisy: Data, noise_std: ArrayLike) -> tuple[Array, Array]:
@@ -91,24 +90,22 @@ def _checked_learn(
     noise: Array,
     key: PRNGKeyArray | None,
     grid: Grid,
-    channels: int,
     n_atoms: int | None,
     steps: int,
     progress: bool,
 ) -> Array:
-    n_atoms = max(256, 2 * math.prod(grid.patch_shape)) if n_atoms is None else n_atoms
+    n_atoms = usual_atoms(grid) if n_atoms is None else n_atoms
     start = dct_dictionary(grid.patch_shape, n_atoms)
-    return _learn(signal, noise, start, as_key(key), grid, channels, as_count("steps", steps, 0), bool(progress))
+    return _learn(signal, noise, start, as_key(key), grid, as_count("steps", steps, 0), bool(progress))
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5, 6, 7))
+@functools.partial(jax.jit, static_argnums=(4, 5, 6))
 def _learn(
     signal: Array,
     noise: Array,
     start: Array,
     key: PRNGKeyArray,
     grid: Grid,
-    channels: int,
     steps: int,
     progress: bool,
 ) -> Array:
@@ -121,17 +118,17 @@ def _learn(
     size = len(patches) // batches  # Equal batches: K-SVD would overfit a small last one.
     patches = patches[: batches * size]
     state = learner.init(start.astype(signal.dtype))
-    centred = patches - channel_means(patches, channels)
+    centred = patches - channel_means(patches, grid)
     return fit(learner, state, centred, key=fit_key, steps=steps, batch_size=size, progress=progress)[0].dictionary
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4, 5))
-def _denoise(signal: Array, noise: Array, dictionary: Array, grid: Grid, channels: int, progress: bool) -> Array:
+@functools.partial(jax.jit, static_argnums=(3, 4))
+def _denoise(signal: Array, noise: Array, dictionary: Array, grid: Grid, progress: bool) -> Array:
     signal, features = signal.astype(working_dtype(signal, dictionary)), dictionary.shape[1]
     coder = OMP(features, noise * (features**0.5 + _CODING_MARGIN), order_recursive=True)
 
     def estimate(patches: Array) -> tuple[Array, Array]:
-        means = channel_means(patches, channels)
+        means = channel_means(patches, grid)
         codes = encode(coder, dictionary, patches - means)
         weights = jnp.where(codes.status < Status.NON_FINITE, 1 / (1 + codes.nonzeros()), 0)
         return means + codes.decode(dictionary), weights.astype(patches.real.dtype)[:, None]

@@ -1,5 +1,6 @@
 """The patch pipeline that every restoration shares: choose a grid, sample it, and blend estimates."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Inexact, PRNGKeyArray
+from jaxtyping import Array, Float, Inexact, PRNGKeyArray
 
 from ..checks import Data, as_matrix, require_finite
 from ..chunks import by_platform, split_chunks
@@ -28,14 +29,15 @@ def checked_tiling(
     patch_shape: int | Sequence[int] | None,
     stride: int | Sequence[int] | None,
     dictionary: Data | None,
-) -> tuple[Grid, int, Array | None]:
-    """The grid, the number of channels and the dictionary, with defaults for what is None."""
+) -> tuple[Grid, Array | None]:
+    """The grid and the dictionary, with defaults for what is None."""
     atoms = None if dictionary is None else as_matrix("dictionary", dictionary, "atoms")
     if patch_shape is None:
         patch_shape = _default_patch_shape(name, shape, None if atoms is None else atoms.shape[1])
-    axes = len(patch_shape) if isinstance(patch_shape, Sequence) else 1
-    patch = Grid.checked(shape, patch_shape, 1).patch_shape
-    grid = Grid.checked(shape, patch_shape, _default_stride(patch[:axes]) if stride is None else stride)
+    grid = Grid.checked(shape, patch_shape, 1 if stride is None else stride)
+    patch = grid.patch_shape
+    if stride is None:
+        grid = Grid.checked(shape, patch_shape, _default_stride(patch[: grid.axes]))
     grid.require_cover()
     if atoms is not None:
         require_finite("dictionary", atoms)
@@ -44,7 +46,12 @@ def checked_tiling(
                 f"dictionary must have {math.prod(patch)} features for patches of shape {patch}, got shape "
                 f"{atoms.shape}; pass the patch_shape that it was learned with"
             )
-    return grid, math.prod(shape[axes:]), atoms
+    return grid, atoms
+
+
+def usual_atoms(grid: Grid) -> int:
+    features = math.prod(grid.patch_shape)
+    return max(256, 2 * features) if features > 1 else 1
 
 
 def _default_patch_shape(name: str, shape: Shape, features: int | None) -> Shape:
@@ -75,22 +82,14 @@ def _rows(grid: Grid, signals: Any, numbers: Array) -> Any:
 
 def sample_patches(key: PRNGKeyArray, grid: Grid, signals: Any, limit: int) -> Any:
     """Up to `limit` flattened patches, from any position, of each of some aligned signals."""
-    dense = Grid(grid.signal_shape, grid.patch_shape, (1,) * len(grid.strides))
+    dense = dataclasses.replace(grid, strides=(1,) * len(grid.strides))
     return _rows(dense, signals, shuffled(key, jnp.arange(min(limit, dense.size)), dense.size))
 
 
-def channel_means(
-    patches: Inexact[Array, "n features"], channels: int, mask: Bool[Array, "n features"] | None = None
-) -> Inexact[Array, "n features"]:
-    """Each channel's mean over the observed entries, in the shape of the patches."""
-    planes = patches.reshape(len(patches), -1, channels)
-    if mask is None:
-        means = planes.mean(1, keepdims=True)
-    else:
-        seen = mask.reshape(planes.shape)
-        counts = seen.sum(1, keepdims=True).astype(planes.real.dtype)
-        means = divide_or_zero(jnp.where(seen, planes, 0).sum(1, keepdims=True), counts)
-    return jnp.broadcast_to(means, planes.shape).reshape(patches.shape)
+def channel_means(patches: Inexact[Array, "n features"], grid: Grid) -> Inexact[Array, "n features"]:
+    """Each channel's mean, in the shape of the patches."""
+    planes = patches.reshape(len(patches), -1, grid.channels)
+    return jnp.broadcast_to(planes.mean(1, keepdims=True), planes.shape).reshape(patches.shape)
 
 
 def blend_patches(

@@ -6,6 +6,7 @@
 #include "signals.h"
 #include "support.h"
 // One `run(task, queue)` each.
+#include "bayes.h"
 #include "ksvd.h"
 #include "lasso.h"
 #include "omp.h"

@@ -104,6 +104,8 @@ XLA_FFI_DEFINE_HANDLER(kOmp, (handle<OmpTask, bool, bool>),
                        binding().Attr<bool>("positive").Attr<bool>("order_recursive"));
 XLA_FFI_DEFINE_HANDLER(kLasso, (handle<LassoTask, bool, Index>),
                        binding().Attr<bool>("positive").Attr<Index>("max_steps"));
+XLA_FFI_DEFINE_HANDLER(kBayes, (handle<BayesTask, bool, Index>),
+                       binding().Attr<bool>("fixed_point").Attr<Index>("steps"));
 XLA_FFI_DEFINE_HANDLER(kSweep, (handle<SweepTask, bool>), binding().Attr<bool>("positive"));
 XLA_FFI_DEFINE_HANDLER(kKsvd, (handle<KsvdTask, double>), binding().Attr<double>("damping"));
 
@@ -111,6 +113,7 @@ XLA_FFI_DEFINE_HANDLER(kKsvd, (handle<KsvdTask, double>), binding().Attr<double>
 
 JAXDICT_EXPORT XLA_FFI_Error* jaxdict_omp(XLA_FFI_CallFrame* frame) { return kOmp(frame); }
 JAXDICT_EXPORT XLA_FFI_Error* jaxdict_lasso(XLA_FFI_CallFrame* frame) { return kLasso(frame); }
+JAXDICT_EXPORT XLA_FFI_Error* jaxdict_bayes(XLA_FFI_CallFrame* frame) { return kBayes(frame); }
 JAXDICT_EXPORT XLA_FFI_Error* jaxdict_sweep(XLA_FFI_CallFrame* frame) { return kSweep(frame); }
 JAXDICT_EXPORT XLA_FFI_Error* jaxdict_ksvd(XLA_FFI_CallFrame* frame) { return kKsvd(frame); }
 JAXDICT_EXPORT const char* jaxdict_instructions() { return instructions().data(); }

@@ -81,6 +81,26 @@ struct LassoTask : CodingTask<T> {
   }
 };
 
+template <class T>
+struct BayesTask : CodingTask<T> {
+  bool fixed_point, learns_noise;
+  Index steps;
+  Operand<const T> noise_std, min_noise, tolerance, prune, priors;  // The first and last are optional.
+  Operand<T> mean, variance, prior, noise, log_evidence;
+
+  BayesTask(Buffers buffers, bool fixed_point, Index steps) : fixed_point(fixed_point), steps(steps) {
+    const Items items = this->read(buffers);
+    noise_std = items.optional<const T>(buffers.argument(), {});
+    learns_noise = !noise_std;
+    for (auto* setting : {&min_noise, &tolerance, &prune}) *setting = items.view<const T>(buffers.argument(), {});
+    priors = items.optional<const T>(buffers.argument(), {this->atoms});
+    for (auto* row : {&mean, &variance, &prior}) *row = items.view<T>(buffers.result(), {this->atoms});
+    for (auto* figure : {&noise, &log_evidence}) *figure = items.view<T>(buffers.result(), {});
+  }
+
+  Index grain() const { return kTile; }
+};
+
 // An item is one dictionary.
 template <class T>
 struct SweepTask {

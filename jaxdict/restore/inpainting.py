@@ -1,0 +1,158 @@
+"""Fills in missing entries by Bayesian coding of overlapping patches."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Inexact, PRNGKeyArray
+
+from ..checks import Data, as_array, as_count, as_key, as_mask, is_traced, require_finite, working_dtype
+from ..coders.base import encode
+from ..coders.bayes import SparseBayes, posterior
+from ..coders.omp import OMP
+from ..dictionaries import dct_dictionary
+from ..learners.alternating import Alternating
+from ..learners.fit import fit
+from ..linalg import abs_squared, binary_scale, divide_or_zero, matmul, normalise, sqrt_or_zero
+from ..patches import Grid
+from ..updates.ksvd import KSVD
+from .smoothing import fill_smoothly
+from .tiling import blend_patches, channel_means, checked_tiling, sample_patches, usual_atoms
+
+_SAMPLE_SIZE = 32768
+_LEARNING_SPARSITY = 3  # More atoms than this overfit the few entries that a patch has.
+_BAYES_STEPS = 3  # Run further, the posterior grows too sure of a few atoms.
+_MISFIT = 0.1  # What the atoms are not asked to explain, as a share of a typical patch.
+
+
+def inpaint(
+    damaged: Data,
+    mask: Data,
+    *,
+    key: PRNGKeyArray | None = None,
+    dictionary: Data | None = None,
+    patch_shape: int | Sequence[int] | None = None,
+    stride: int | Sequence[int] | None = None,
+    n_atoms: int | None = None,
+    steps: int = 20,
+    progress: bool = False,
+) -> Inexact[Array, "..."]:
+    """Fills in the missing entries of a sound, an image or a video, and keeps the observed ones.
+
+    It learns atoms from the observed entries by masked K-SVD, then averages the posterior means of
+    the overlapping patches. Deep inside a hole wider than a patch, the fill is a smooth one.
+
+    Args:
+        damaged: Laid out as for `denoise`. Missing entries are never read, and may be NaN.
+        mask: True where observed. Of the shape of `damaged`, with or without its channels.
+        key: For learning; not needed with a `dictionary`.
+        dictionary: Atoms for flattened patches without their means, to use and not learn.
+        patch_shape: As for `denoise`. Larger patches suit sparser observations.
+        stride: As for `denoise`. Doubling it is about four times quicker for an image.
+        n_atoms: How many atoms to learn: by default twice the features, and at least 256.
+        steps: K-SVD steps.
+        progress: Show progress bars.
+    """
+    signal = as_array("damaged", damaged)
+    grid, atoms = checked_tiling("damaged", signal.shape, patch_shape, stride, dictionary)
+    observed = _checked_mask(mask, signal, grid.axes)
+    cosines = dct_dictionary(grid.patch_shape, usual_atoms(grid))
+    if atoms is None:
+        atoms, key = cosines if n_atoms is None else dct_dictionary(grid.patch_shape, n_atoms), as_key(key)
+        steps = as_count("steps", steps, 0)
+    else:
+        key, steps = jax.random.key(0) if key is None else as_key(key), 0
+    return _inpaint(signal, observed, cosines, atoms, key, grid, steps, bool(progress))
+
+
+def _checked_mask(mask: Data, signal: Array, axes: int) -> Array:
+    given = as_array("mask", mask)
+    if given.shape not in (signal.shape, signal.shape[:axes]):
+        raise ValueError(
+            f"mask must have the shape of damaged, {signal.shape}, or that without channels, got {given.shape}"
+        )
+    observed = as_mask(given, given.shape)
+    assert observed is not None
+    observed = jnp.broadcast_to(observed.reshape(given.shape + (1,) * (signal.ndim - given.ndim)), signal.shape)
+    if not is_traced(observed):
+        if not np.any(np.asarray(observed), axis=tuple(range(axes))).all():
+            raise ValueError("mask must be True for some entry of every channel; True means observed")
+        if not is_traced(signal):
+            require_finite(
+                "damaged", np.asarray(signal)[np.asarray(observed)], " where mask is True; True means observed"
+            )
+    return observed
+
+
+@functools.partial(jax.jit, static_argnums=(5, 6, 7))
+def _inpaint(
+    damaged: Array,
+    mask: Array,
+    cosines: Array,
+    atoms: Array,
+    key: PRNGKeyArray,
+    grid: Grid,
+    steps: int,
+    progress: bool,
+) -> Array:
+    damaged = damaged.astype(working_dtype(damaged) if steps else working_dtype(damaged, atoms))
+    cosines, atoms = cosines.astype(damaged.dtype), normalise(atoms.astype(damaged.dtype))[0]
+    usable = mask & jnp.isfinite(damaged)
+    signal = jnp.where(usable, damaged, 0)
+    scale = binary_scale(jnp.abs(signal).max())
+    guess = fill_smoothly(signal / scale, usable, grid.axes)
+    sample_key, fit_key = jax.random.split(key)
+
+    def sample(guess: Array) -> tuple[Array, Array]:
+        patches, seen = sample_patches(sample_key, grid, (guess, usable), _SAMPLE_SIZE)
+        return patches - channel_means(patches, grid), seen
+
+    # A first pass over cosines, with the falling spectrum of natural signals as the prior.
+    patches, seen = sample(guess)
+    power = divide_or_zero(jnp.where(seen, abs_squared(patches), 0).sum(), seen.sum().astype(scale.dtype))
+    spectrum = _natural_spectrum(cosines, grid)
+    coarse = dataclasses.replace(grid, strides=tuple(max(size // 2, 1) for size in grid.patch_shape))
+    guess = _refine(guess, usable, cosines, spectrum * power * patches.shape[1], power, coarse, None)
+
+    patches, seen = sample(guess)
+    coder = OMP(_LEARNING_SPARSITY * grid.channels, 0.75 * _MISFIT * sqrt_or_zero(power * patches.shape[1]))
+    if steps:
+        learner = Alternating(coder, KSVD(), upkeep=None)
+        atoms = fit(learner, learner.init(atoms), patches, mask=seen, key=fit_key, steps=steps, progress=progress)[
+            0
+        ].dictionary
+    priors = abs_squared(encode(coder, atoms, patches[: _SAMPLE_SIZE // 4]).dense()).mean(0)
+    label = "inpainting" if progress else None
+    filled = _refine(guess, usable, atoms, priors + priors.mean() / 100, power, grid, label)
+    return jnp.where(mask, damaged, filled * scale)
+
+
+def _natural_spectrum(atoms: Array, grid: Grid) -> Array:
+    """Variances that sum to 1 and fall as the fifth power of frequency; 0 for the constant atom."""
+    tiles = atoms.real.reshape(-1, *grid.patch_shape)
+    roughness = sum((jnp.diff(tiles, axis=axis) ** 2).reshape(len(atoms), -1).sum(1) for axis in range(1, tiles.ndim))
+    spectrum = jnp.asarray((roughness + 0.1) ** -2.5).at[0].set(0)
+    return divide_or_zero(spectrum, spectrum.sum())
+
+
+def _refine(
+    guess: Array, mask: Array, atoms: Array, priors: Array, power: Array, grid: Grid, label: str | None
+) -> Array:
+    """`guess`, with its missing entries replaced by a blend of the patches' posterior means."""
+    # The means come from the guess, so each channel gets a constant atom to correct them.
+    channels = grid.channels
+    constants = normalise(jnp.tile(jnp.eye(channels, dtype=atoms.dtype), atoms.shape[1] // channels))[0]
+    atoms, priors = jnp.concatenate([atoms, constants]), jnp.append(priors, jnp.full(channels, priors.sum() / 5))
+    coder = SparseBayes(_MISFIT * sqrt_or_zero(power), steps=_BAYES_STEPS, prior_variances=priors, prune=1e-3)
+
+    def estimate(patches: Array, seen: Array) -> tuple[Array, Array]:
+        means = channel_means(patches, grid)
+        belief = posterior(coder, atoms, patches - means, seen)
+        doubt = sqrt_or_zero(belief.variance.sum(1) + power / 8)
+        return means + matmul(belief.mean, atoms), divide_or_zero(seen.astype(doubt.dtype).mean(1), doubt)[:, None]
+
+    blended, weights = blend_patches(estimate, grid, guess, mask, progress=label)
+    return jnp.where(mask | (weights == 0), guess, blended)

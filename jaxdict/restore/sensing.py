@@ -1,0 +1,85 @@
+"""Compressed sensing: recovers signals from fewer linear measurements than they have entries."""
+
+import math
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+from jaxtyping import Array, Inexact
+
+from .. import patches
+from ..checks import Data, as_array, as_inexact, as_matrix, as_shape, as_signals, require_finite, working_dtype
+from ..coders.base import Coder, encode
+from ..codes import Status
+from ..linalg import matmul
+
+
+def recover(
+    coder: Coder, D: Data, measurements: Data, sensing: Data, mask: Data | None = None
+) -> Inexact[Array, "... features"]:
+    """The signals that are sparse over `D` and have `measurements ≈ signals @ sensing.T`.
+
+    A signal whose measurements are not finite comes back as NaN.
+
+    Args:
+        coder: `SparseBayes` recovers best from the fewest measurements.
+        D: The dictionary, `(atoms, features)`.
+        measurements: `(..., rows of sensing)`.
+        sensing: One row for each measurement, `(measurements, features)`.
+        mask: True for the measurements that arrived.
+    """
+    dictionary = as_matrix("D", D, "atoms")
+    matrix = as_signals("sensing", as_matrix("sensing", sensing, "measurements"), dictionary)
+    require_finite("sensing", matrix)
+    observed = as_array("measurements", measurements)
+    if observed.shape[-1:] != matrix.shape[:1]:
+        raise ValueError(
+            f"measurements must have shape (..., {len(matrix)}), one for each row of sensing, got {observed.shape}"
+        )
+    dtype = working_dtype(dictionary, matrix, observed)
+    codes = encode(coder, matmul(dictionary.astype(dtype), matrix.astype(dtype).T), observed, mask)
+    return jnp.where((codes.status < Status.NON_FINITE)[..., None], codes.decode(dictionary), jnp.nan)
+
+
+def sense_blocks(
+    signal: Data, sensing: Data, block_shape: int | Sequence[int] = (8, 8)
+) -> Inexact[Array, "blocks measurements"]:
+    """Measures each block of a signal with the same matrix.
+
+    Blocks do not overlap, except that the last along each axis is moved back to fit. Axes past
+    `block_shape` are channels, and are measured together.
+    """
+    shape = as_shape("block_shape", block_shape)
+    blocks = patches.extract(as_inexact("signal", signal), shape, stride=shape)
+    matrix = _checked_sensing(sensing, blocks.shape[1:])
+    return matmul(blocks.reshape(len(blocks), -1), as_inexact("sensing", matrix).T)
+
+
+def recover_blocks(
+    coder: Coder,
+    D: Data,
+    measurements: Data,
+    sensing: Data,
+    signal_shape: int | Sequence[int],
+    block_shape: int | Sequence[int] = (8, 8),
+) -> Inexact[Array, "..."]:
+    """A whole signal, from what `sense_blocks` gave.
+
+    Blocks keep their means, so `D` needs an atom for them: add a constant one to atoms learned from
+    centred patches.
+    """
+    shape, block = as_shape("signal_shape", signal_shape), as_shape("block_shape", block_shape)
+    grid = patches.Grid.checked(shape, block, block)
+    observed = as_array("measurements", measurements)
+    if observed.shape[:-1] != (grid.size,):
+        raise ValueError(f"measurements must have a row for each of {grid.size} blocks, got shape {observed.shape}")
+    blocks = recover(coder, D, observed, _checked_sensing(sensing, grid.patch_shape))
+    return patches.assemble(blocks.reshape(-1, *grid.patch_shape), shape, stride=block)
+
+
+def _checked_sensing(sensing: Data, block_shape: tuple[int, ...]) -> Array:
+    matrix = as_matrix("sensing", sensing, "measurements")
+    if matrix.shape[1] != math.prod(block_shape):
+        raise ValueError(
+            f"sensing must have {math.prod(block_shape)} columns for blocks of shape {block_shape}, got {matrix.shape}"
+        )
+    return matrix
