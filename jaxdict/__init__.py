@@ -13,7 +13,10 @@ from .codes import Codes, Status
 from .dictionaries import dct_dictionary, sample_dictionary
 from .learners.alternating import Alternating, AlternatingInfo, AlternatingState
 from .learners.base import Info, Learner, LearnerState
+from .learners.classifier import SRC, ClassifierState
+from .learners.fddl import FDDL, FDDLInfo, FDDLState, fisher_codes
 from .learners.fit import fit
+from .learners.multiview import MultiView, MultiViewInfo, MultiViewState
 from .learners.saving import load, save
 from .learners.streaming import fit_stream
 from .learners.upkeep import Upkeep
@@ -34,16 +37,21 @@ __version__ = "0.1.0"
 
 __all__ = [
     "EM",
+    "FDDL",
     "KSVD",
     "MOD",
     "OMP",
+    "SRC",
     "Alternating",
     "AlternatingInfo",
     "AlternatingState",
     "BlockDescent",
+    "ClassifierState",
     "CodedBatch",
     "Coder",
     "Codes",
+    "FDDLInfo",
+    "FDDLState",
     "FixedPoint",
     "Gradient",
     "GroupLasso",
@@ -52,6 +60,9 @@ __all__ = [
     "Lasso",
     "Learner",
     "LearnerState",
+    "MultiView",
+    "MultiViewInfo",
+    "MultiViewState",
     "Posterior",
     "SparseBayes",
     "Status",
@@ -61,6 +72,7 @@ __all__ = [
     "denoise",
     "denoising_dictionary",
     "encode",
+    "fisher_codes",
     "fit",
     "fit_stream",
     "inpaint",

@@ -33,7 +33,7 @@ def as_array(name: str, value: Data) -> Array:
     if not (jnp.issubdtype(array.dtype, jnp.number) or array.dtype == bool):
         raise ValueError(f"{name} must be an array of numbers, got dtype {array.dtype}")
     if array.dtype.kind in "iu" and array.dtype.itemsize == 8:  # JAX would wrap these to 32 bits.
-        return array.astype(np.float64 if jax.config.jax_enable_x64 else np.float32)
+        return array.astype(jax.dtypes.canonicalize_dtype(np.float64))
     return array.astype(array.dtype.newbyteorder("="), copy=False)
 
 

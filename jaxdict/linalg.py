@@ -17,6 +17,11 @@ def adjoint(matrix: Inexact[Array, "*batch m n"]) -> Inexact[Array, "*batch n m"
     return matrix.conj().swapaxes(-1, -2)
 
 
+def transposed_product(left: Inexact[Array, "n a"], right: Inexact[Array, "n b"]) -> Inexact[Array, "a b"]:
+    # Folded into the product, the transpose sends XLA to a CPU routine that is several times slower.
+    return matmul(lax.optimization_barrier(adjoint(left)), right)
+
+
 def epsilon(array: Array) -> float:
     return float(jnp.finfo(array.dtype).eps)
 

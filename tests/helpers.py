@@ -73,3 +73,12 @@ def run_python(*arguments, cwd=None, **environment):
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def labelled(seed, features=16, sizes=(30, 20, 10)):
+    """Unit signals near one plane for each class, in mixed order. The planes depend on `features` alone."""
+    labels = np.random.default_rng(seed).permutation(np.repeat(np.arange(len(sizes)), sizes))
+    planes, weights = normal(features, len(sizes), 2, features), normal(seed + 1, len(labels), 2) + np.float32([2, 0])
+    return unit(
+        np.einsum("nk,nkf->nf", weights, planes[labels]) + 0.2 * normal(seed + 2, len(labels), features)
+    ), labels

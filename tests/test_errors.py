@@ -8,7 +8,7 @@ from helpers import KEY
 import jaxdict as jd
 
 D, X, IMAGE = np.eye(4), np.ones((6, 4)), np.ones((16, 16))
-OMP = jd.OMP(2)
+OMP, FDDL, Y = jd.OMP(2), jd.FDDL(2, 2), np.arange(6) % 2
 LEARNER = jd.Alternating(OMP, jd.MOD())
 STATE = LEARNER.init(D)
 
@@ -40,6 +40,14 @@ CASES = {
     "sensing must have shape": lambda: jd.recover(OMP, D, X, D[:, :2]),
     "sensing must have 64 columns": lambda: jd.sense_blocks(IMAGE, D),
     "a row for each of 64 blocks": lambda: jd.recover_blocks(OMP, D, X, D, (16, 16), (2, 2)),
+    "eta must be at least 1": lambda: jd.FDDL(2, 2, eta=0.5),
+    "labels must be 6 integers from 0 to 1.*got 5": lambda: FDDL.init(KEY, X, [5] * 6),
+    "labels must be.*take other labels": lambda: FDDL.init(KEY, X, list("aabbab")),
+    r"labels must be.*got shape \(2,\)": lambda: FDDL.init(KEY, X, [0, 1]),
+    "X must be real": lambda: FDDL.init(KEY, X * 1j, [0] * 6),
+    "batch_size must be None": lambda: jd.fit(FDDL, FDDL.init(KEY, X, Y), X, labels=Y, key=KEY, steps=1, batch_size=2),
+    "labels must be a tuple with an entry for each of 2": lambda: jd.MultiView(FDDL).init(KEY, (X, X), Y),
+    "D must have 4 atoms, class after class": lambda: jd.fisher_codes(FDDL, D[:3], X, Y),
     "coder must be a Coder.*got str": lambda: jd.encode("omp", D, X),
     r"D must be a non-empty matrix.*\(4,\)": lambda: jd.encode(OMP, D[0], X),
     r"X must have shape \(..., 4\).*\(4, 6\)": lambda: jd.encode(OMP, D, X.T),

@@ -52,12 +52,14 @@ def test_the_optimum_is_reached_at_any_support_size(path, x64, positive):
             assert relative_gaps(D, X, exact.values, l1, l2, positive).max() < 1.01e-6, (name, l1)
             assert not positive or min(exact.values.min(), rough.values.min()) >= 0
 
-            # At a small l1, rounding a code to float32 spoils its dual point, but not its objective.
+            # At a small l1, rounding a code to float32 spoils its dual point, but its objective is as stated.
             best, found = (
                 np.sum((X - Z @ D) ** 2 / 2, 1) + np.sum(l1 * abs(Z) + l2 / 2 * Z**2, 1)
                 for Z in (np.asarray(codes.values, float) for codes in (exact, rough))
             )
-            assert np.max(found / best - 1) < 1e-3, (name, l1)
+            lengths = np.abs(exact.values) @ np.linalg.norm(D, axis=1)
+            rounding = 2 * np.finfo("f").eps * lengths * (lengths + np.linalg.norm(X, axis=1))
+            assert np.all(found - best <= 1e-6 * best + rounding), (name, l1)
 
 
 def test_float32_reaches_its_stated_gap_on_ordinary_data(path):

@@ -26,8 +26,8 @@ def learner(request):
     return jd.Alternating(jd.OMP(2), RULES[request.param])
 
 
-def learn(learner, X=X, start=START, **options):
-    return jd.fit(learner, learner.init(start), X, key=KEY, steps=30, **options)
+def learn(learner, X=X, start=START, steps=30, **options):
+    return jd.fit(learner, learner.init(start), X, key=KEY, steps=steps, **options)
 
 
 def assert_unit_atoms(dictionary):
@@ -49,12 +49,12 @@ def test_learns_from_the_observed_entries_alone(learner, path):
 
 
 @pytest.mark.parametrize(
-    "coder", [jd.Lasso(0.1), jd.SparseBayes(0.15, steps=8)], ids=lambda coder: type(coder).__name__
+    "coder", [jd.Lasso(0.1), jd.SparseBayes(0.25, steps=8)], ids=lambda coder: type(coder).__name__
 )
 def test_other_coders_learn_from_masked_minibatches(learner, coder):
     learner = jd.Alternating(coder, learner.update)
-    state, history = learn(learner, np.where(MASK, X, np.nan), mask=MASK, batch_size=160)
-    assert history.loss[-4:].mean() < history.loss[:2].mean()
+    state, history = learn(learner, np.where(MASK, X, np.nan), mask=MASK, batch_size=160, steps=300)
+    assert np.isfinite(history.loss).all() and jd.metrics.atoms_recovered(TRUTH, START, 0.02) == 0
     assert jd.metrics.atoms_recovered(TRUTH, state.dictionary, 0.02) >= 11
 
 

@@ -24,5 +24,10 @@ def test_blocks_cover_any_size_and_channels():
     close(measurements[0], sensing @ image[:4, :4].ravel())
     D = jd.dct_dictionary((4, 4, 3), 48)
     close(jd.recover_blocks(jd.OMP(48), D, measurements, sensing, image.shape, (4, 4)), image)
-    halved = jd.recover_blocks(jd.SparseBayes(1.0), D, measurements[:, :24], sensing[:24], image.shape, (4, 4))
+    bayes = jd.SparseBayes(
+        1.0,
+        prior_variances=np.mean((np.reshape(jd.patches.extract(data.coffee(), (4, 4), 9), (-1, 48)) @ D.T) ** 2, 0),
+        steps=2,
+    )
+    halved = jd.recover_blocks(bayes, D, measurements[:, :24], sensing[:24], image.shape, (4, 4))
     assert jd.metrics.psnr(image, halved, 255) > 27

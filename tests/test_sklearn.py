@@ -8,12 +8,18 @@ from sklearn.pipeline import make_pipeline
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import jaxdict as jd
-from jaxdict.sklearn import DictionaryLearning
+from jaxdict.sklearn import DictionaryLearning, FDDLClassifier, MixedRateClassifier
 
 TRUTH, _, X = planted(0, n=400, atoms=12, features=10, sparsity=2, noise=0.02)
 
 
-@parametrize_with_checks([DictionaryLearning(3, max_iter=5)])
+@parametrize_with_checks(
+    [
+        DictionaryLearning(3, max_iter=5),
+        FDDLClassifier(3, max_iter=2),
+        MixedRateClassifier(atoms_per_class=3, max_iter=2),
+    ]
+)
 def test_estimator_checks(estimator, check):
     check(estimator)
 

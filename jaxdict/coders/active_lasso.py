@@ -80,9 +80,9 @@ def _step(
 
     overlaps = active.read(problem.correlate(problem.atoms(chosen))) if gram is None else active.read(gram, chosen)
     nearest, ridge = active.solve(overlaps), at_slots(penalty.l2, chosen[:, None])[:, 0]
-    # The Hessian is slightly damped, so that an atom in the span can enter and push another out.
-    # The gradient is exact, so the answer is too.
-    pivots = jnp.maximum(1 + ridge - (nearest * overlaps).sum(0), 0) + epsilon(norms) ** (2 / 3)
+    # Small pivots are raised, so that an atom in the span can enter and push another out. The slopes
+    # are exact, so the answer is too.
+    pivots = jnp.maximum(1 + ridge - (nearest * overlaps).sum(0), epsilon(norms) ** 0.5)
     active = active.admit(chosen, jnp.where(entering, jnp.sign(correlation), 0), nearest, pivots)
 
     thresholds = active.read(penalty.l1)

@@ -139,8 +139,11 @@ class SparseBayes(Coder):
         belief = self.infer(dictionary, signals, mask)
         problem = restate(*normalise(dictionary), signals, mask)
         survivors = (belief.mean != 0).astype(problem.scale.dtype)
-        among_survivors = problem._replace(stretch=survivors if mask is None else survivors * problem.stretch)
+        among_survivors = problem._replace(
+            stretch=survivors if problem.stretch is None else survivors * problem.stretch
+        )
         cut = pursue(among_survivors, slots, jnp.zeros_like(problem.scale[0]), order_recursive=False)
+        assert cut.indices is not None
         indices = lax.top_k(jnp.abs(belief.mean), slots)[1]
         values, too_many = at_slots(belief.mean, indices), (survivors.sum(1) > slots)[:, None]
         values, indices = jnp.where(too_many, cut.values, values), jnp.where(too_many, cut.indices, indices)

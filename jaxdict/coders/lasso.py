@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Hashable, Sequence
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -109,6 +109,9 @@ class Lasso(PenalisedCoder):
     [1.0, -1.0, 0.0]
     """
 
+    if TYPE_CHECKING:  # Checkers would otherwise make up a dataclass constructor.
+        __init__ = PenalisedCoder.__init__
+
     def solve(self, dictionary: Array, signals: Array, mask: Array | None) -> Codes:
         def kernel() -> Codes:
             settings = {"positive": self.positive, "max_steps": self.max_steps}
@@ -158,9 +161,10 @@ class GroupLasso(PenalisedCoder):
         max_steps: int = 10_000,
     ) -> None:
         super().__init__(l1, l2, positive, tolerance=tolerance, max_steps=max_steps)
-        if np.ndim(groups) != 1:
-            raise ValueError(f"groups must hold one label for each atom, got shape {np.shape(groups)}")
-        self.groups = tuple(np.unique(np.asarray(groups), return_inverse=True)[1].tolist())
+        labels = np.asarray(groups)
+        if labels.ndim != 1:
+            raise ValueError(f"groups must hold one label for each atom, got shape {labels.shape}")
+        self.groups = tuple(np.unique(labels, return_inverse=True)[1].tolist())
 
     def group_sums(self, entries: Array) -> Array:
         if entries.shape[-1] != len(self.groups):
@@ -180,6 +184,8 @@ class JointLasso(PenalisedCoder):
     """
 
     joint: ClassVar[bool] = True
+    if TYPE_CHECKING:
+        __init__ = PenalisedCoder.__init__
 
     def group_sums(self, entries: Array) -> Array:
         return jnp.broadcast_to(entries.sum(0, keepdims=True), entries.shape)

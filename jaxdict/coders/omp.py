@@ -1,6 +1,7 @@
 """Orthogonal matching pursuit."""
 
 import functools
+from typing import Any
 
 import equinox as eqx
 from jax import lax
@@ -69,7 +70,7 @@ class OMP(Coder):
     ) -> Codes:
         n_atoms, features = dictionary.shape
         max_residual = self.max_residual.astype(signals.real.dtype)
-        settings = {"sparsity": sparsity, "order_recursive": self.order_recursive}
+        settings: dict[str, Any] = {"sparsity": sparsity, "order_recursive": self.order_recursive}
         size = chunk_size(signals.dtype.itemsize * (4 * n_atoms + sparsity * (features + sparsity)), on_cpu)
 
         def with_residuals() -> Codes:

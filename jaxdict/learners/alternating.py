@@ -76,7 +76,7 @@ class Alternating(Learner[AlternatingState]):
     def promote(self, state: AlternatingState, batch: Batch) -> AlternatingState:
         dictionary = state.dictionary.astype(working_dtype(state.dictionary, batch.signals))
         like = jax.eval_shape(_start, self.update, dictionary)
-        if jax.tree.structure(state) != jax.tree.structure(like):
+        if jax.tree.structure(state) != jax.tree.structure(like):  # type: ignore[operator]
             rule = type(self.update).__name__
             raise ValueError(f"state was made for another rule than {rule}; use learner.init(state.dictionary)")
         return jax.tree.map(lambda leaf, target: leaf.astype(target.dtype), state, like)

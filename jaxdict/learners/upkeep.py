@@ -69,6 +69,7 @@ class Upkeep(eqx.Module):
 
     def _split(self, old: Array, new: Array, cosines: Array, batch: CodedBatch) -> tuple[Array, Array]:
         values, indices, residuals = batch.codes.values, batch.codes.indices, batch.residuals
+        assert indices is not None
         errors = squared_norm(residuals)
 
         def by_atom(amounts: Array) -> Array:

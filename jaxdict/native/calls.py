@@ -1,5 +1,6 @@
 """Lays out operands as src/tasks.h reads them, and calls the kernels."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -17,14 +18,14 @@ def handles(dictionary: Array) -> bool:
     return not jnp.iscomplexobj(dictionary) and len(dictionary) <= MAX_ATOMS and enabled()
 
 
-def _call(name: str, results: list[tuple[tuple[int, ...], Any]], *operands: Array, **settings: Any) -> Any:
+def _call(name: str, results: Sequence[tuple[tuple[int, ...], Any]], *operands: Array, **settings: Any) -> Any:
     structs = [jax.ShapeDtypeStruct(shape, dtype) for shape, dtype in results]
     return jax.ffi.ffi_call(f"jaxdict_{name}", structs, vmap_method="expand_dims")(*operands, **settings)
 
 
 def _code(
     name: str,
-    results: list[tuple[tuple[int, ...], Any]],
+    results: Sequence[tuple[tuple[int, ...], Any]],
     dictionary: Array,
     signals: Array,
     mask: Array | None,

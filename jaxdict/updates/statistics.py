@@ -1,19 +1,13 @@
 """Products with the transposed codes, by whichever of dense and sparse algebra is quicker."""
 
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Inexact
 
 from ..chunks import sum_chunks
 from ..codes import Codes, scatter
-from ..linalg import adjoint, matmul
+from ..linalg import transposed_product
 
 _CHUNK_ENTRIES = 1 << 21
-
-
-def _transposed_product(left: Array, right: Array) -> Array:
-    # Folded into the product, the transpose sends XLA to a CPU routine that is several times slower.
-    return matmul(lax.optimization_barrier(adjoint(left)), right)
 
 
 def code_gram(codes: Codes) -> Inexact[Array, "atoms atoms"]:
@@ -26,7 +20,7 @@ def code_gram(codes: Codes) -> Inexact[Array, "atoms atoms"]:
             blank = jnp.zeros_like(values, shape=(n_atoms, n_atoms))
             return blank.at[indices[:, :, None], indices[:, None]].add(values.conj()[:, :, None] * values[:, None])
         dense = values if indices is None else scatter(values, indices, n_atoms)
-        return _transposed_product(dense, dense)
+        return transposed_product(dense, dense)
 
     size = max(_CHUNK_ENTRIES, n_atoms**2) // (slots**2 if sparse else n_atoms)
     return sum_chunks(product, codes.values, codes.indices, size=size)
@@ -41,7 +35,7 @@ def code_products(codes: Codes, rows: Inexact[Array, "n features"]) -> Inexact[A
         if sparse:
             blank = jnp.zeros_like(rows, shape=(n_atoms, features))
             return blank.at[indices].add(values.conj()[:, :, None] * rows[:, None])
-        return _transposed_product(values if indices is None else scatter(values, indices, n_atoms), rows)
+        return transposed_product(values if indices is None else scatter(values, indices, n_atoms), rows)
 
     size = max(_CHUNK_ENTRIES, n_atoms * features) // (slots * features if sparse else n_atoms)
     return sum_chunks(product, codes.values, codes.indices, rows, size=size)

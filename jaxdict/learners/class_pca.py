@@ -1,0 +1,43 @@
+"""Starting atoms for every class at once, from the principal directions of its signals."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from ..coders.fisher import Classes
+from ..linalg import einsum, matmul, normalise, normalise_or, transposed_product
+
+_ITERATIONS = 6
+
+
+def class_pca(key: PRNGKeyArray, signals: Float[Array, "n features"], classes: Classes) -> tuple[Array, Array]:
+    """Unit atoms, class after class, and the signals' codes over their own class's principal ones.
+
+    Subspace iteration needs no features × features matrix. Where a class has fewer directions than
+    atoms, the spare atoms are signals of that class.
+    """
+    (count, features), n_classes, size = signals.shape, classes.members.shape[1], classes.atoms_per_class
+    rank = min(size, features)
+    own = jnp.repeat(classes.members, rank, axis=1)
+    start_key, draw_key = jax.random.split(key)
+    random = normalise(jax.random.normal(start_key, (n_classes, size, features), signals.dtype))[0]
+
+    def scores(bases: Array) -> Array:
+        return own * matmul(signals, bases.reshape(-1, features).T)
+
+    def iterate(_: int, bases: Array) -> Array:
+        grown = transposed_product(scores(bases), signals).reshape(bases.shape)
+        return jnp.linalg.qr(grown.mT)[0].mT
+
+    bases = lax.fori_loop(0, _ITERATIONS, iterate, random[:, :rank])
+    blocks = scores(bases).reshape(count, n_classes, rank)
+    spectrum, rotation = jnp.linalg.eigh(-einsum("nci,ncj->cij", blocks, blocks))  # Largest first.
+    real = spectrum < 1e-5 * spectrum[:, :1]
+    principal = jnp.pad(matmul(rotation.mT, bases) * real[:, :, None], ((0, 0), (0, size - rank), (0, 0)))
+
+    lots = jnp.where(classes.members.T > 0, jax.random.uniform(draw_key, (1, count), signals.dtype), -1)
+    turns = jnp.arange(size)[None] % jnp.maximum(classes.counts.astype(jnp.int32), 1)[:, None]
+    drawn = signals[jnp.take_along_axis(lax.top_k(lots, min(size, count))[1], turns, axis=1)]
+    atoms = normalise_or(principal, normalise_or(drawn, random))
+    return atoms.reshape(-1, features), classes.own * matmul(signals, principal.reshape(-1, features).T)
