@@ -20,6 +20,7 @@ from .learners.multiview import MultiView, MultiViewInfo, MultiViewState
 from .learners.saving import load, save
 from .learners.streaming import fit_stream
 from .learners.upkeep import Upkeep
+from .memory import TooLargeError
 from .restore.denoising import denoise, denoising_dictionary
 from .restore.inpainting import inpaint
 from .restore.sensing import recover, recover_blocks, sense_blocks
@@ -30,6 +31,7 @@ from .updates.ksvd import KSVD
 from .updates.mod import MOD
 
 if TYPE_CHECKING:
+    from . import nn as nn
     from . import plot as plot
     from . import sklearn as sklearn
 
@@ -66,6 +68,7 @@ __all__ = [
     "Posterior",
     "SparseBayes",
     "Status",
+    "TooLargeError",
     "UpdateRule",
     "Upkeep",
     "dct_dictionary",
@@ -90,6 +93,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name in ("plot", "sklearn"):  # These need optional dependencies, so they load on first use.
+    if name in ("nn", "plot", "sklearn"):  # Some need optional dependencies, so these load on first use.
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

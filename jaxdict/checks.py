@@ -18,6 +18,11 @@ def is_traced(value: object) -> bool:
     return isinstance(value, jax.core.Tracer)
 
 
+def is_visible(value: object) -> bool:
+    """Whether this process can read the values now."""
+    return not is_traced(value) and getattr(value, "is_fully_addressable", True)
+
+
 def as_array(name: str, value: Data) -> Array:
     """Leaves NumPy arrays on the host: a jitted call moves them faster than `jnp.asarray` does."""
     if isinstance(value, jax.Array):
@@ -71,7 +76,7 @@ def as_mask(value: Data | None, shape: tuple[int, ...], name: str = "mask") -> A
     if value is None:
         return None
     mask = as_array(name, value)
-    if mask.dtype != bool and not is_traced(mask) and not np.isin(mask, (0, 1)).all():
+    if mask.dtype != bool and is_visible(mask) and not np.isin(mask, (0, 1)).all():
         raise ValueError(f"{name} must hold only True (observed) and False (missing), got other values")
     leading = zip(mask.shape[-2::-1], shape[-2::-1], strict=False)
     if mask.ndim > len(shape) or mask.shape[-1:] != shape[-1:] or any(a not in (1, b) for a, b in leading):
@@ -121,7 +126,7 @@ def as_key(key: Any) -> PRNGKeyArray:
 
 def require_finite(name: str, array: Array, advice: str = "") -> None:
     """Checks values where they can be seen, which is outside compiled code."""
-    if not is_traced(array) and not np.isfinite(array).all():
+    if is_visible(array) and not np.isfinite(array).all():
         count = np.count_nonzero(~np.isfinite(array))
         raise ValueError(f"{name} must be finite, got {count} NaN or infinite values{advice}")
 

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array
+from jaxtyping import Array, Bool
 
 Result = TypeVar("Result")
 
@@ -19,10 +19,29 @@ def by_platform(pure: Callable[[bool], Result], kernel: Callable[[], Result] | N
     return lax.platform_dependent(cpu=kernel or (lambda: pure(True)), default=lambda: pure(False))
 
 
+@jax.custom_batching.custom_vmap
+def anywhere(flags: Bool[Array, "..."]) -> Bool[Array, ""]:
+    """`flags.any()`, taken across any `vmap` too, so that a `lax.cond` on it still skips its work.
+
+    The branch that it guards must leave alone whatever did not ask for it.
+    """
+    return flags.any()
+
+
+@anywhere.def_vmap
+def _anywhere_in_batch(size: int, batched: list[bool], flags: Array) -> tuple[Array, bool]:
+    return anywhere(flags), False
+
+
 def chunk_size(bytes_per_row: int, on_cpu: bool) -> int:
     if on_cpu:  # The lower limit keeps products with a large dictionary from waiting on memory.
         return min(max(CPU_BYTES // bytes_per_row, min(128, ACCELERATOR_BYTES // 4 // bytes_per_row), 1), 1024)
     return max(ACCELERATOR_BYTES // bytes_per_row, 1)
+
+
+def chunk_entries() -> int:
+    """How many entries a temporary array should hold, where the code is the same on every platform."""
+    return 1 << 20 if jax.default_backend() == "cpu" else 1 << 26
 
 
 def _even_split(count: int, limit: int) -> tuple[int, int]:
@@ -61,12 +80,16 @@ def split_chunks(rows: Result, size: int) -> Result:
     return jax.tree.map(split, rows)
 
 
-def scan_chunks(function: Callable[..., Result], *rows: Any, size: int) -> Result:
-    """As `map_chunks`, but cheap to differentiate. `function` must accept rows of zeros."""
+def scan_chunks(function: Callable[..., Result], *rows: Any, size: int, recompute: bool = True) -> Result:
+    """As `map_chunks`, but cheap to differentiate. `function` must accept rows of zeros.
+
+    With `recompute`, a backward pass computes each chunk again, and keeps nothing of the forward one.
+    """
     count = len(jax.tree.leaves(rows)[0])
     if count <= size:
         return function(*rows)
-    results = lax.map(jax.checkpoint(lambda chunk: function(*chunk)), split_chunks(rows, size))
+    function = jax.checkpoint(function) if recompute else function
+    results = lax.map(lambda chunk: function(*chunk), split_chunks(rows, size))
     return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:])[:count], results)
 
 

@@ -10,8 +10,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Inexact, Int
 
 from .checks import Data, as_matrix, working_dtype
-from .chunks import scan_chunks
+from .chunks import chunk_entries, scan_chunks
 from .linalg import einsum, matmul
+from .memory import require_room
+from .sharding import Layout, by_rows
 
 
 class Status(enum.IntEnum):
@@ -44,14 +46,14 @@ class Codes(eqx.Module):
 
     def dense(self) -> Inexact[Array, "*batch atoms"]:
         """The matrix `Z` of `X ≈ Z @ D`."""
-        return self.values if self.indices is None else scatter(self.values, self.indices, self.n_atoms)
+        return self.values if self.indices is None else _dense(self)
 
     def decode(self, D: Data) -> Inexact[Array, "*batch features"]:
         """The signals `Z @ D`, without forming all of `Z`."""
         dictionary = as_matrix("D", D, "atoms")
         if len(dictionary) != self.n_atoms:
             raise ValueError(f"D must have the {self.n_atoms} atoms of these codes, got shape {dictionary.shape}")
-        return combine(self.values, self.indices, dictionary)
+        return _decode(dictionary, self)
 
     def nonzeros(self) -> Int[Array, " *batch"]:
         """The number of atoms that each signal uses."""
@@ -59,10 +61,34 @@ class Codes(eqx.Module):
 
     def usage(self) -> Int[Array, " atoms"]:
         """The number of signals that use each atom."""
-        used = (self.values != 0).astype(jnp.int32)
-        if self.indices is None:
-            return used.reshape(-1, self.n_atoms).sum(0, dtype=jnp.int32)
-        return scatter(used.ravel(), self.indices.ravel(), self.n_atoms)
+        layout = Layout.of(self.values, self.values.ndim - 1)
+        return _usage(layout, self)
+
+
+@functools.partial(by_rows, shared=0)
+def _dense(codes: Codes) -> Array:
+    require_room(
+        "the dense codes", (*codes.status.shape, codes.n_atoms), codes.values.dtype, "use decode, or values and indices"
+    )
+    return scatter(codes.values, codes.indices, codes.n_atoms)
+
+
+@functools.partial(by_rows, shared=1)
+def _decode(dictionary: Array, codes: Codes) -> Array:
+    return combine(codes.values, codes.indices, dictionary)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _usage(layout: Layout, codes: Codes) -> Array:
+    return layout.map(lambda shards, codes: shards.sum(count_uses(codes)), (True,), False)(codes)
+
+
+def count_uses(codes: Codes) -> Int[Array, " atoms"]:
+    """`usage`, within one shard."""
+    used = (codes.values != 0).astype(jnp.int32)
+    if codes.indices is None:
+        return used.reshape(-1, codes.n_atoms).sum(0, dtype=jnp.int32)
+    return scatter(used.ravel(), codes.indices.ravel(), codes.n_atoms)
 
 
 @functools.partial(jax.jit, static_argnums=2)
@@ -93,5 +119,5 @@ def combine(values: Array, indices: Array | None, dictionary: Array) -> Array:
         return einsum("ns,nsf->nf", values, dictionary[indices])
 
     rows = (array.reshape(math.prod(leading), slots) for array in (values, indices))
-    size = max((1 << 20) // (n_atoms if through_dense else slots * features), 1)
+    size = max(chunk_entries() // (n_atoms if through_dense else slots * features), 1)
     return scan_chunks(decode, *rows, size=size).reshape(*leading, features)

@@ -7,11 +7,12 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Float, Inexact, PRNGKeyArray
 
 from .checks import Data, as_array, as_count, as_key, as_mask, as_shape, working_dtype
 from .linalg import normalise, normalise_or
+from .sharding import Layout, Shards
+from .shuffle import shuffled
 
 
 def sample_dictionary(
@@ -25,19 +26,23 @@ def sample_dictionary(
     signals = as_array("X", X)
     if signals.ndim < 2 or signals.size == 0:
         raise ValueError(f"X must hold signals as rows, (..., features), got shape {signals.shape}")
-    return _sample(as_key(key), signals, as_mask(mask, signals.shape), as_count("n_atoms", n_atoms))
+    layout = Layout.of(signals, signals.ndim - 1)
+    return _sample(layout, as_key(key), signals, as_mask(mask, signals.shape), as_count("n_atoms", n_atoms))
 
 
-@functools.partial(jax.jit, static_argnums=3)
-def _sample(key: PRNGKeyArray, signals: Array, mask: Array | None, n_atoms: int) -> Array:
-    signals = signals if mask is None else jnp.where(mask, signals, 0)
-    signals = signals.reshape(-1, signals.shape[-1]).astype(working_dtype(signals))
-    order_key, fill_key = jax.random.split(key)
-    usable = jnp.isfinite(signals).all(1) & (signals != 0).any(1)
-    lots = jnp.where(usable, jax.random.uniform(order_key, usable.shape, jnp.float32), -1)
-    drawn = signals[lax.top_k(lots, min(n_atoms, len(signals)))[1]]
-    drawn = jnp.pad(drawn, ((0, n_atoms - len(drawn)), (0, 0)))
-    return normalise_or(drawn, normalise(jax.random.normal(fill_key, drawn.shape, drawn.dtype))[0])
+@functools.partial(jax.jit, static_argnums=(0, 4))
+def _sample(layout: Layout, key: PRNGKeyArray, signals: Array, mask: Array | None, n_atoms: int) -> Array:
+    def local(shards: Shards, key: PRNGKeyArray, signals: Array, mask: Array | None) -> Array:
+        signals = signals if mask is None else jnp.where(mask, signals, 0)
+        signals = signals.reshape(-1, signals.shape[-1]).astype(working_dtype(signals))
+        (order_key, fill_key), count = jax.random.split(key), len(signals)
+        lots = shuffled(order_key, shards.index * count + jnp.arange(count), shards.count * count).astype(jnp.float32)
+        usable = jnp.isfinite(signals).all(1) & (signals != 0).any(1)
+        _, drawn = shards.best(jnp.where(usable, lots, -1), lambda rows: signals[rows], n_atoms)
+        drawn = jnp.pad(drawn, ((0, n_atoms - len(drawn)), (0, 0)))
+        return normalise_or(drawn, normalise(jax.random.normal(fill_key, drawn.shape, drawn.dtype))[0])
+
+    return layout.map(local, (False, True, True), False)(key, signals, mask)
 
 
 def dct_dictionary(patch_shape: int | Sequence[int], n_atoms: int) -> Float[Array, "atoms features"]:

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Inexact, Int
 
-from .chunks import map_chunks
+from .chunks import chunk_entries, map_chunks
 
 # The default is TF32 on GPUs and bfloat16 on TPUs, too coarse to rank correlations or certify a gap.
 matmul = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
@@ -18,8 +18,8 @@ def adjoint(matrix: Inexact[Array, "*batch m n"]) -> Inexact[Array, "*batch n m"
 
 
 def transposed_product(left: Inexact[Array, "n a"], right: Inexact[Array, "n b"]) -> Inexact[Array, "a b"]:
-    # Folded into the product, the transpose sends XLA to a CPU routine that is several times slower.
-    return matmul(lax.optimization_barrier(adjoint(left)), right)
+    # Folded into the product, a real transpose sends XLA to a CPU routine that is several times slower.
+    return matmul(adjoint(left) if jnp.iscomplexobj(left) else lax.optimization_barrier(left.T), right)
 
 
 def epsilon(array: Array) -> float:
@@ -68,6 +68,18 @@ def normalise_or(rows: Inexact[Array, "*batch n"], fallback: Inexact[Array, "*ba
     return jnp.where(norms[..., None] > 0, unit, fallback)
 
 
+def square_repeatedly(
+    matrix: Inexact[Array, "n n"], times: int
+) -> tuple[Inexact[Array, "n n"], Float[Array, " times"]]:
+    """A multiple of `matrix ** 2 ** times`, and the Frobenius norm that was divided out before each squaring."""
+
+    def square(power: Array, _: None) -> tuple[Array, Array]:
+        unit, norm = normalise(power.ravel())
+        return matmul(unit.reshape(matrix.shape), unit.reshape(matrix.shape)), norm
+
+    return lax.scan(square, matrix, length=times)
+
+
 def take(rows: Inexact[Array, "n k"], columns: Int[Array, " n"]) -> Inexact[Array, " n"]:
     """One entry of each row."""
     return jnp.take_along_axis(rows, columns[:, None], axis=1, mode="promise_in_bounds")[:, 0]
@@ -102,4 +114,4 @@ def highest_cosines(unit: Inexact[Array, "n features"], priority: Array) -> Floa
         ahead = (priority[None] > own[:, None]) | ((priority[None] == own[:, None]) & earlier)
         return jnp.where(ahead, jnp.minimum(jnp.abs(matmul(rows, adjoint(unit))), 1), 0).max(1)
 
-    return map_chunks(highest, unit, priority, positions, size=1024)
+    return map_chunks(highest, unit, priority, positions, size=max(chunk_entries() // len(unit), 1024))

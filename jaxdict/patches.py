@@ -11,6 +11,7 @@ from jax import lax
 from jaxtyping import Array, Int
 
 from .checks import Data, as_array, as_shape, working_dtype
+from .memory import require_room
 
 Shape = tuple[int, ...]
 
@@ -100,7 +101,9 @@ def extract(signal: Data, patch_shape: int | Sequence[int], stride: int | Sequen
     (16, 4, 4, 3)
     """
     array = as_array("signal", signal)
-    return _extract(Grid.checked(array.shape, patch_shape, stride), array)
+    grid = Grid.checked(array.shape, patch_shape, stride)
+    require_room("the patches", (grid.size, *grid.patch_shape), array.dtype, "use a larger stride")
+    return _extract(grid, array)
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -9,7 +9,9 @@ from tqdm.auto import tqdm
 _bars: dict[str, tqdm] = {}
 
 
-def _advance(label: str, total: int, index: Array, figures: dict[str, Array]) -> None:
+def _advance(label: str, total: int, index: Array, shard: Array, figures: dict[str, Array]) -> None:
+    if shard != 0:
+        return
     if index == 0 or label not in _bars:
         _bars[label] = tqdm(total=total, desc=label, unit="step")
     bar = _bars[label]
@@ -19,6 +21,6 @@ def _advance(label: str, total: int, index: Array, figures: dict[str, Array]) ->
         _bars.pop(label).close()
 
 
-def report(label: str, index: Array, total: int, **figures: Array) -> None:
+def report(label: str, index: Array, total: int, shard: Array | int = 0, **figures: Array) -> None:
     """Shows that step `index` of `total` is done. This calls the host, so use it only when asked to."""
-    jax.debug.callback(functools.partial(_advance, label, total), index, figures)
+    jax.debug.callback(functools.partial(_advance, label, total), index, shard, figures)

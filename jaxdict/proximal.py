@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Inexact
 
-from .linalg import abs_squared, divide_or_zero, matmul, normalise, sqrt_or_zero
+from .linalg import abs_squared, adjoint, divide_or_zero, matmul, sqrt_or_zero, square_repeatedly
 
 
 def shrink(values: Array, thresholds: Array, magnitudes: Array | None = None) -> Array:
@@ -17,19 +17,15 @@ def shrink(values: Array, thresholds: Array, magnitudes: Array | None = None) ->
     """
     if magnitudes is None:
         if not jnp.iscomplexobj(values):
-            return values - jnp.clip(values, -thresholds, thresholds)
+            return jnp.where(jnp.abs(values) <= thresholds, 0, values - jnp.sign(values) * thresholds)
         magnitudes = sqrt_or_zero(abs_squared(values))
     return values * divide_or_zero(jnp.maximum(magnitudes - thresholds, 0), magnitudes)
 
 
-def largest_eigenvalue(matrix: Inexact[Array, "n n"]) -> Float[Array, ""]:
-    """An upper bound for a positive semi-definite matrix: its Schatten 64-norm, found by squaring."""
-
-    def square(power: Array, _: None) -> tuple[Array, Array]:
-        unit, norm = normalise(power.ravel())
-        return matmul(unit.reshape(matrix.shape), unit.reshape(matrix.shape)), norm
-
-    norms = lax.scan(square, matrix, length=6)[1]
+def gram_bound(rows: Inexact[Array, "n features"]) -> Float[Array, ""]:
+    """An upper bound on the eigenvalues of the rows' Gram matrix: its Schatten 64-norm."""
+    wide = rows if len(rows) < rows.shape[1] else adjoint(rows)
+    norms = square_repeatedly(matmul(wide, adjoint(wide)), 6)[1]
     return jnp.prod(jnp.where(norms > 0, norms, 1) ** 0.5 ** jnp.arange(6, dtype=norms.dtype))
 
 

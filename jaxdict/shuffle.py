@@ -6,8 +6,8 @@ from jax import lax
 from jaxtyping import Array, Int, PRNGKeyArray
 
 
-def shuffled(key: PRNGKeyArray, positions: Int[Array, " n"], count: int) -> Int[Array, " n"]:
-    """The entries at `positions` of a random permutation of `range(count)`.
+def shuffled(key: PRNGKeyArray, positions: Int[Array, " n"], count: int, variants: Array | int = 0) -> Int[Array, " n"]:
+    """The entries at `positions` of a random permutation of `range(count)`; one for each of `variants`.
 
     A Feistel network permutes a range of 4ᵏ numbers. Applying it again to the results that fall
     past `count` gives a permutation of the rest.
@@ -16,10 +16,12 @@ def shuffled(key: PRNGKeyArray, positions: Int[Array, " n"], count: int) -> Int[
     low = jnp.uint32((1 << half_bits) - 1)
     round_keys = jax.random.bits(key, (6,), jnp.uint32)
 
+    salt = jnp.asarray(variants).astype(jnp.uint32) * jnp.uint32(0xC2B2AE3D)
+
     def permute(numbers: Array) -> Array:
         left, right = numbers >> half_bits, numbers & low
         for round_key in round_keys:
-            mixed = (right ^ round_key) * jnp.uint32(0x9E3779B1)
+            mixed = ((right ^ round_key) + salt) * jnp.uint32(0x9E3779B1)
             mixed = (mixed ^ (mixed >> 15)) * jnp.uint32(0x85EBCA77)
             left, right = right, left ^ (mixed >> (32 - half_bits))
         return left << half_bits | right

@@ -7,10 +7,12 @@ import pytest
 import jaxdict as jd
 
 os.environ["MPLBACKEND"] = "agg"
-# Compiling takes most of the suite's time, and these make it several times quicker.
-jax.config.update("jax_disable_most_optimizations", True)
+# Compiling takes most of the suite's time, and these shorten it.
 if jax.__version_info__ < (0, 11):
     os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_cpu_use_fusion_emitters=false"
+else:
+    jax.config.update("jax_disable_most_optimizations", True)
+jax.config.update("jax_num_cpu_devices", 4)  # For the tests of sharding.
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
 

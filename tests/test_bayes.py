@@ -90,7 +90,7 @@ def test_long_codes_are_cut_by_omp_over_the_survivors(path):
 
 
 @pytest.mark.parametrize(
-    "coder", [jd.SparseBayes(0.35, steps=10), jd.SparseBayes(0.1, 2, 10, jd.EM())], ids=["sbdl", "gbdl"]
+    "coder", [jd.SparseBayes(0.25, steps=10), jd.SparseBayes(0.1, 2, 10, jd.EM())], ids=["sbdl", "gbdl"]
 )
 def test_bayesian_ksvd_finds_planted_atoms(coder):
     truth, _, X = planted(0, n=300, atoms=12, features=10, sparsity=2, noise=0.02)

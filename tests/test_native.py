@@ -67,7 +67,7 @@ def test_hostile_values_stay_in_bounds(atoms, features, count, masked):
             for noise in (None, setting)
         ]
         swept = calls.atom_sweep(D, D @ D.T, D[::-1], setting, False)
-        return jnp.stack(found), fitted, swept, calls.ksvd_sweep(D, X, indices, X[:, :1], mask, 1e-3)
+        return jnp.stack(found), fitted, swept, calls.ksvd_sweep(D, X, indices, X[:, :1], mask, 1e-3, True)
 
     for seed in range(12):
         D, X = hostile(seed, atoms, features), hostile(seed // 3, count, features)
@@ -80,5 +80,5 @@ def test_hostile_values_stay_in_bounds(atoms, features, count, masked):
 def test_mismatched_operands_are_refused():
     with pytest.raises(Exception, match="wrong shape"):
         calls.ksvd_sweep(
-            jnp.eye(4), jnp.ones((5, 3)), jnp.zeros((5, 2), int), jnp.ones((5, 2)), None, 0.0
+            jnp.eye(4), jnp.ones((5, 3)), jnp.zeros((5, 2), int), jnp.ones((5, 2)), None, 0.0, True
         ).block_until_ready()

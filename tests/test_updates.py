@@ -32,6 +32,19 @@ def test_ksvd_matches_the_reference(path, exact, dtype):
     close(updated, phases * expected, 1e-9)
 
 
+@pytest.mark.parametrize("masked", [False, True])
+def test_ksvd_keeps_shrunk_codes_and_so_descends(path, masked):
+    D, _, X = planted(0, n=200, dtype=float)
+    learner, mask = jd.Alternating(jd.Lasso(0.2), jd.KSVD(), upkeep=None), np.ones(X.shape, bool) if masked else None
+    Z = np.asarray(jd.encode(learner.coder, D, X).dense())
+    close(
+        learner.step(learner.init(D), X, key=KEY, mask=mask)[0].dictionary,
+        references.block_sweep(D, Z.T @ Z, Z.T @ X),
+        1e-3,
+    )
+    assert np.diff(jd.fit(learner, learner.init(D), X, key=KEY, steps=20, mask=mask)[1].loss).max() < 1e-7
+
+
 def test_masked_ksvd_is_the_same_on_both_paths():
     mask = random_mask(2, (600, 9))
     with jd.native.disabled():

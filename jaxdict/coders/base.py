@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float, Inexact
 
 from ..checks import Data, as_mask, as_matrix, as_signals, require_instance, working_dtype
 from ..codes import Codes, Status
+from ..sharding import Layout, by_rows
 
 Result = TypeVar("Result")
 
@@ -51,7 +52,10 @@ def encode(coder: Coder, D: Data, X: Data, mask: Data | None = None) -> Codes:
     [3.0, 0.0, -2.0]
     """
     require_instance("coder", coder, Coder, "jd.OMP(8)")
-    return _encode(coder, *checked_problem(D, X, mask))
+    dictionary, signals, observed = checked_problem(D, X, mask)
+    if coder.joint and (layout := Layout.of(signals, signals.ndim - 1)).spec and layout.spec[-1]:
+        raise ValueError("X must not have a jointly coded set split over devices; shard a leading axis of sets")
+    return _encode(coder, dictionary, signals, observed)
 
 
 def checked_problem(D: Data, X: Data, mask: Data | None) -> tuple[Array, Array, Array | None]:
@@ -60,14 +64,17 @@ def checked_problem(D: Data, X: Data, mask: Data | None) -> tuple[Array, Array, 
     return dictionary, signals, as_mask(mask, signals.shape)
 
 
-@jax.jit
-def _encode(coder: Coder, dictionary: Array, signals: Array, mask: Array | None) -> Codes:
+def encode_locally(coder: Coder, dictionary: Array, signals: Array, mask: Array | None) -> Codes:
+    """`encode`, for checked arrays within one shard."""
     if coder.joint and signals.ndim > 2:
-        return jax.vmap(_encode, (None, None, 0, 0))(coder, dictionary, signals, mask)
+        return jax.vmap(encode_locally, (None, None, 0, 0))(coder, dictionary, signals, mask)
     if getattr(coder, "positive", False) and jnp.issubdtype(working_dtype(dictionary, signals), jnp.complexfloating):
         raise ValueError(f"positive=True needs real D and X, got {dictionary.dtype} and {signals.dtype}")
 
     return over_rows(guarded(coder, type(coder).solve), dictionary, signals, mask)
+
+
+_encode = by_rows(encode_locally, shared=2)
 
 
 def guarded(coder: Coder, solve: Callable[..., Any]) -> Callable[..., Any]:

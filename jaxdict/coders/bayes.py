@@ -1,6 +1,7 @@
 """Sparse Bayesian coding."""
 
 import functools
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -11,14 +12,18 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Inexact, Int
 
 from ..checks import Data, as_array, as_count, as_setting, is_traced, require_instance
-from ..chunks import by_platform, chunk_size, map_chunks
+from ..chunks import by_platform, chunk_size, map_chunks, scan_chunks
 from ..codes import Codes
+from ..derivatives import differentiated_as, implicitly
 from ..linalg import normalise
+from ..memory import require_room
 from ..native import calls
+from ..sharding import by_rows
 from .base import Coder, checked_problem, guarded, over_rows
 from .evidence import Settings, maximise_evidence
 from .problem import at_slots, restate, solve_in_chunks
 from .pursuit import pursue
+from .tangents import least_squares_tangent
 
 
 class BayesRule(eqx.Module):
@@ -116,16 +121,29 @@ class SparseBayes(Coder):
 
     def infer(self, dictionary: Array, signals: Array, mask: Array | None) -> Posterior:
         """`posterior`, for checked rows."""
-        settings, fixed_point = self._settings(dictionary), isinstance(self.rule, FixedPoint)
+        require_room(
+            "the posterior",
+            (len(signals), len(dictionary)),
+            signals.dtype,
+            "code fewer signals at a time, or set sparsity",
+            3,
+        )
+        options: dict[str, Any] = {"steps": self.steps, "fixed_point": isinstance(self.rule, FixedPoint)}
 
-        def pure(on_cpu: bool) -> tuple[Array, ...]:
-            solve = functools.partial(maximise_evidence, settings=settings, steps=self.steps, fixed_point=fixed_point)
-            return solve_in_chunks(solve, dictionary, signals, mask, _chunk_size(dictionary, on_cpu))
+        def fast(settings: Settings, dictionary: Array, signals: Array, mask: Array | None) -> tuple[Array, ...]:
+            solve = functools.partial(maximise_evidence, settings=settings, **options)
+            kernel = functools.partial(calls.bayes, dictionary, signals, mask, *settings, **options)
+            return by_platform(
+                lambda on_cpu: solve_in_chunks(solve, dictionary, signals, mask, _chunk_size(dictionary, on_cpu)),
+                kernel if calls.handles(dictionary) else None,
+            )
 
-        def kernel() -> tuple[Array, ...]:
-            return tuple(calls.bayes(dictionary, signals, mask, *settings, steps=self.steps, fixed_point=fixed_point))
+        def smooth(settings: Settings, dictionary: Array, signals: Array, mask: Array | None) -> tuple[Array, ...]:
+            atoms, size = normalise(dictionary), _chunk_size(dictionary, jax.default_backend() == "cpu")
+            solve = functools.partial(maximise_evidence, settings=settings, differentiable=True, **options)
+            return scan_chunks(lambda *rows: solve(restate(*atoms, *rows)), signals, mask, size=size, recompute=False)
 
-        return Posterior(*by_platform(pure, kernel if calls.handles(dictionary) else None))
+        return Posterior(*differentiated_as(smooth, fast)(self._settings(dictionary), dictionary, signals, mask))
 
     def _settings(self, dictionary: Array) -> Settings:
         if self.prior_variances is not None and len(self.prior_variances) != len(dictionary):
@@ -137,19 +155,25 @@ class SparseBayes(Coder):
 
     def _solve_and_cut(self, dictionary: Array, slots: int, signals: Array, mask: Array | None) -> Codes:
         belief = self.infer(dictionary, signals, mask)
-        problem = restate(*normalise(dictionary), signals, mask)
-        survivors = (belief.mean != 0).astype(problem.scale.dtype)
-        among_survivors = problem._replace(
-            stretch=survivors if problem.stretch is None else survivors * problem.stretch
+        survivors = belief.mean != 0
+        cut = implicitly(functools.partial(_pursue_among, slots), least_squares_tangent)(
+            survivors, dictionary, signals, mask
         )
-        cut = pursue(among_survivors, slots, jnp.zeros_like(problem.scale[0]), order_recursive=False)
         assert cut.indices is not None
-        indices = lax.top_k(jnp.abs(belief.mean), slots)[1]
+        indices = lax.top_k(jnp.abs(lax.stop_gradient(belief.mean)), slots)[1]
         values, too_many = at_slots(belief.mean, indices), (survivors.sum(1) > slots)[:, None]
         values, indices = jnp.where(too_many, cut.values, values), jnp.where(too_many, cut.indices, indices)
         return Codes(
             values, jnp.where(values != 0, indices, 0), jnp.maximum(belief.status, cut.status), len(dictionary)
         )
+
+
+def _pursue_among(slots: int, allowed: Array, dictionary: Array, signals: Array, mask: Array | None) -> Codes:
+    problem = restate(*normalise(dictionary), signals, mask)
+    stretch = jnp.where(
+        allowed, jnp.ones_like(problem.inverse_norms) if problem.stretch is None else problem.stretch, 0
+    )
+    return pursue(problem._replace(stretch=stretch), slots, jnp.zeros((), stretch.dtype), order_recursive=False)
 
 
 def _chunk_size(dictionary: Array, on_cpu: bool) -> int:
@@ -175,6 +199,6 @@ def posterior(bayes: SparseBayes, D: Data, X: Data, mask: Data | None = None) ->
     return _posterior(bayes, *checked_problem(D, X, mask))
 
 
-@jax.jit
+@functools.partial(by_rows, shared=2)
 def _posterior(bayes: SparseBayes, dictionary: Array, signals: Array, mask: Array | None) -> Posterior:
     return over_rows(guarded(bayes, SparseBayes.infer), dictionary, signals, mask)

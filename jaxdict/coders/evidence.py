@@ -8,6 +8,7 @@ from jax import lax
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Bool, Float, Inexact
 
+from ..chunks import anywhere
 from ..linalg import abs_squared, adjoint, divide_or_zero, einsum, epsilon, matmul, sqrt_or_zero, squared_norm
 from .problem import Problem
 
@@ -31,6 +32,23 @@ class _Belief(NamedTuple):
     converged: Bool[Array, " n"]
 
 
+@jax.custom_jvp
+def _inverse_factor(matrices: Inexact[Array, "n m m"]) -> Inexact[Array, "n m m"]:
+    """`L⁻¹`, for the Cholesky factor `L`."""
+    factor = lax.linalg.cholesky(matrices, symmetrize_input=False)
+    return solve_triangular(
+        factor, jnp.zeros_like(factor) + jnp.eye(factor.shape[1], dtype=factor.dtype)[None], lower=True
+    )
+
+
+@_inverse_factor.defjvp
+def _inverse_factor_rule(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    # Three products, where autodiff would take several slow triangular solves.
+    inverse, size = _inverse_factor(*primals), primals[0].shape[1]
+    lower = jnp.tri(size, dtype=inverse.dtype) - jnp.eye(size, dtype=inverse.dtype) / 2
+    return inverse, -matmul(lower[None] * matmul(matmul(inverse, tangents[0]), adjoint(inverse)), inverse)
+
+
 def _infer(problem: Problem, priors: Array, noise: Array, previous: Array, tolerance: Array) -> _Belief:
     unit, (count, features) = problem.unit, problem.signals.shape
     jitter = jnp.maximum(noise, 4 * epsilon(noise) * (priors.sum(1) + squared_norm(problem.signals)))
@@ -49,10 +67,9 @@ def _infer(problem: Problem, priors: Array, noise: Array, previous: Array, toler
     seen = jnp.ones_like(problem.signals, bool) if problem.mask is None else problem.mask
     identity = jnp.eye(features, dtype=unit.dtype)[None]
     pairs = seen[:, :, None] & seen[:, None]
-    factor = lax.linalg.cholesky(
-        jnp.where(pairs, covariance + jitter[:, None, None] * identity, identity), symmetrize_input=False
-    )
-    whitener = solve_triangular(factor, identity * seen[:, None], lower=True)
+    whitener = _inverse_factor(jnp.where(pairs, covariance + jitter[:, None, None] * identity, identity))
+    log_determinant = -2 * jnp.log(jnp.diagonal(whitener, axis1=1, axis2=2).real).sum(1)
+    whitener = whitener if problem.mask is None else jnp.where(seen[:, None], whitener, 0)
 
     # Sums of squares of whitened atoms stay accurate where an explicit inverse would cancel.
     whitened = matmul(whitener.reshape(-1, features), adjoint(unit)).reshape(count, features, -1)
@@ -60,7 +77,7 @@ def _infer(problem: Problem, priors: Array, noise: Array, previous: Array, toler
     solved = einsum("ni,nij->nj", white.conj(), whitener)
     means = priors * problem.correlate(solved)
     shares = weights.real * abs_squared(whitened).sum(1)
-    cost = squared_norm(white) + 2 * jnp.log(jnp.diagonal(factor, axis1=1, axis2=2).real).sum(1)
+    cost = squared_norm(white) + log_determinant
     change, peak = jnp.where(priors > 0, abs_squared(means - previous), 0).max(1), abs_squared(means).max(1)
     misfit = squared_norm(jitter[:, None] * solved)
     return _Belief(priors, noise, jitter, means, shares, misfit, cost, change <= tolerance**2 * peak)
@@ -120,7 +137,12 @@ def maximise_evidence(
         priors, noise, noise, zeros.astype(signals.dtype), zeros, energy, energy, jnp.zeros_like(problem.finite)
     )
     if differentiable:
-        belief = lax.fori_loop(0, steps + 1, jax.checkpoint(step), belief)
+
+        @jax.checkpoint
+        def step_unless_done(index: Array, belief: _Belief) -> _Belief:
+            return lax.cond(anywhere(~belief.converged), lambda: step(index, belief), lambda: belief)
+
+        belief = lax.fori_loop(0, steps + 1, step_unless_done, belief)
     else:
         belief = lax.while_loop(
             lambda c: (c[0] <= steps) & ~c[1].converged.all(),

@@ -1,6 +1,5 @@
 """Fisher-regularised codes of labelled signals, by the iterative projection method."""
 
-import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -9,17 +8,24 @@ from jaxtyping import Array, Bool, Float
 
 from ..linalg import divide_or_zero, matmul, normalise, transposed_product
 from ..proximal import Descent, shrink
+from ..sharding import Shards, vary_like
 
 
 class Classes(NamedTuple):
     """Which class each signal and each atom belongs to. A signal of no class counts for nothing."""
 
     members: Float[Array, "n classes"]  # One-hot.
+    counts: Float[Array, " classes"]  # Over all the shards.
     atoms_per_class: int
+    shards: Shards
 
-    @property
-    def counts(self) -> Float[Array, " classes"]:
-        return self.members.sum(0)
+    @staticmethod
+    def of(members: Array, atoms_per_class: int, shards: Shards) -> "Classes":
+        return Classes(members, shards.sum(members.sum(0)), atoms_per_class, shards)
+
+    def product(self, left: Float[Array, "n a"], right: Float[Array, "n b"]) -> Float[Array, "a b"]:
+        """`leftᵀ @ right`, over all the signals."""
+        return self.shards.sum(transposed_product(left, right))
 
     @property
     def own(self) -> Float[Array, "n atoms"]:
@@ -36,7 +42,7 @@ class Classes(NamedTuple):
         return jnp.where(classes[:, None] == classes[None], 2 * gram, gram)
 
     def means(self, rows: Float[Array, "n k"]) -> Float[Array, "classes k"]:
-        return divide_or_zero(transposed_product(self.members, rows), self.counts[:, None])
+        return divide_or_zero(self.product(self.members, rows), self.counts[:, None])
 
 
 class FisherProblem(NamedTuple):
@@ -68,7 +74,9 @@ class FisherProblem(NamedTuple):
     def terms(self, codes: Float[Array, "n atoms"]) -> Float[Array, " 3"]:
         """The fidelity, l1 and Fisher terms."""
         fidelity = self.energy + jnp.sum(codes * (matmul(codes, self.gram) / 2 - self.correlations))
-        return jnp.stack([fidelity, self.l1 * jnp.abs(codes).sum(), jnp.sum(codes * self._scatter_gradient(codes)) / 2])
+        return self.classes.shards.sum(
+            jnp.stack([fidelity, self.l1 * jnp.abs(codes).sum(), jnp.sum(codes * self._scatter_gradient(codes)) / 2])
+        )
 
     def _curvature(self) -> Float[Array, ""]:
         """An estimate by the power method is enough: a plain step descends for anything over half the truth."""
@@ -77,7 +85,10 @@ class FisherProblem(NamedTuple):
             return normalise(matmul(self.gram, state[0]))
 
         generic = 0.5 + jnp.cos(jnp.arange(len(self.gram), dtype=self.gram.dtype) ** 1.5)
-        return 1.1 * lax.fori_loop(0, 20, iterate, normalise(generic))[1] + (1 + self.eta) * self.fisher
+        return (
+            1.1 * lax.fori_loop(0, 20, iterate, vary_like(normalise(generic), self.gram))[1]
+            + (1 + self.eta) * self.fisher
+        )
 
     def minimise(
         self, start: Float[Array, "n atoms"], steps: int
@@ -88,7 +99,9 @@ class FisherProblem(NamedTuple):
         def project(codes: Array) -> Array:
             return jnp.where(free, shrink(codes - step * self.gradient(codes), step * self.l1), 0)
 
-        total = functools.partial(jnp.sum, keepdims=True)
+        def total(entries: Array) -> Array:
+            return self.classes.shards.sum(entries.sum(keepdims=True))
+
         plain = project(jnp.where(free, start, 0))
         fast = Descent.start(plain, total).advance(project, total, steps - 1).values
         # Only a step without momentum is sure to descend.

@@ -13,18 +13,21 @@ from jaxtyping import Array, Float
 from ..checks import as_count, as_setting
 from ..chunks import by_platform, chunk_size, map_chunks
 from ..codes import Codes
+from ..derivatives import implicitly
 from ..linalg import abs_squared, adjoint, divide_or_zero, matmul, normalise, sqrt_or_zero
+from ..memory import require_room
 from ..native import calls
-from ..proximal import largest_eigenvalue
 from .active_lasso import search_active_set
 from .base import Coder
 from .problem import Problem, restate, solve_in_chunks
 from .proximal_lasso import Penalty, descend
+from .tangents import penalised_tangent
 
 
 class PenalisedCoder(Coder):
     """Minimises `½|x − zD|² + l1 Σ_groups |z_group| + ½ l2 |z|²`. Subclasses say what the groups are."""
 
+    grouped: ClassVar[bool] = True
     l1: Float[Array, ""]
     l2: Float[Array, ""]
     positive: bool = eqx.field(static=True)
@@ -49,33 +52,39 @@ class PenalisedCoder(Coder):
         """For each entry of `(n, atoms)`, the sum over its group."""
         return entries
 
+    def total(self, entries: Array) -> Array:
+        """The sum over each separate problem, keeping the axes."""
+        return entries.sum((0, 1) if self.joint else 1, keepdims=True)
+
     def magnitudes(self, values: Array) -> Array:
-        return sqrt_or_zero(self.group_sums(abs_squared(values)))
+        """For each entry, the norm of its group."""
+        return sqrt_or_zero(self.group_sums(abs_squared(values))) if self.grouped else jnp.abs(values)
 
     def penalty(self, codes: Codes) -> Float[Array, " n"]:
         l1, l2, _ = self._settings(codes.values)
-        squares = abs_squared(codes.values)
-        return (l1 * divide_or_zero(squares, self.magnitudes(codes.values)) + l2 / 2 * squares).sum(-1)
+        squares, sizes = abs_squared(codes.values), self.magnitudes(codes.values)
+        return (l1 * (divide_or_zero(squares, sizes) if self.grouped else sizes) + l2 / 2 * squares).sum(-1)
 
     def _settings(self, like: Array) -> tuple[Array, ...]:
         return tuple(setting.astype(like.real.dtype) for setting in (self.l1, self.l2, self.tolerance))
 
-    def _penalty_for(self, problem: Problem, grouped: bool) -> Penalty:
+    def _penalty_for(self, problem: Problem) -> Penalty:
         l1, l2, _ = self._settings(problem.signals)
         l1 = jnp.minimum(l1 / problem.scale[:, None] * problem.inverse_norms, jnp.finfo(l1.dtype).max)
-        total = functools.partial(jnp.sum, axis=(0, 1) if self.joint else 1, keepdims=True)
         ridges = l2 * problem.inverse_norms * problem.inverse_norms
-        return Penalty(l1, ridges, self.positive, self.magnitudes if grouped else None, total)
+        return Penalty(l1, ridges, self.positive, self.magnitudes if self.grouped else None, self.total)
 
     def _descend(self, problem: Problem, penalty: Penalty, start: Array) -> Codes:
-        def curvature() -> Array:
-            wide = problem.unit if len(problem.unit) < problem.unit.shape[1] else adjoint(problem.unit)
-            return largest_eigenvalue(matmul(wide, adjoint(wide)))
-
-        values, converged = descend(problem, penalty, start, curvature, self._settings(start)[2], self.max_steps)
+        values, converged = descend(problem, penalty, start, self._settings(start)[2], self.max_steps)
         return problem.codes(values, None, converged)
 
     def solve(self, dictionary: Array, signals: Array, mask: Array | None) -> Codes:
+        require_room(
+            "the codes", (len(signals), len(dictionary)), signals.dtype, "code fewer signals at a time, or use OMP"
+        )
+        return implicitly(type(self)._find, penalised_tangent)(self, dictionary, signals, mask)
+
+    def _find(self, dictionary: Array, signals: Array, mask: Array | None) -> Codes:
         # Within a group, all atoms and all signals must be scaled alike.
         peak = jnp.maximum(normalise(dictionary)[1].max(), jnp.finfo(signals.dtype).tiny)
         norms = peak * self.magnitudes(normalise(dictionary)[1][None] / peak)[0]
@@ -84,7 +93,7 @@ class PenalisedCoder(Coder):
         def solve(signals: Array, mask: Array | None) -> Codes:
             problem = restate(atoms, norms, signals, mask, stretched=False, joint=self.joint)
             start = jnp.zeros_like(signals, shape=(len(signals), len(atoms)))
-            return self._descend(problem, self._penalty_for(problem, grouped=True), start)
+            return self._descend(problem, self._penalty_for(problem), start)
 
         if self.joint:
             return solve(signals, mask)
@@ -109,10 +118,11 @@ class Lasso(PenalisedCoder):
     [1.0, -1.0, 0.0]
     """
 
+    grouped: ClassVar[bool] = False
     if TYPE_CHECKING:  # Checkers would otherwise make up a dataclass constructor.
         __init__ = PenalisedCoder.__init__
 
-    def solve(self, dictionary: Array, signals: Array, mask: Array | None) -> Codes:
+    def _find(self, dictionary: Array, signals: Array, mask: Array | None) -> Codes:
         def kernel() -> Codes:
             settings = {"positive": self.positive, "max_steps": self.max_steps}
             status, values = calls.lasso(dictionary, signals, mask, *self._settings(signals), **settings)
@@ -128,7 +138,7 @@ class Lasso(PenalisedCoder):
         gram = matmul(unit, adjoint(unit)) if mask is None and n_atoms <= calls.MAX_ATOMS else None
 
         def solve(problem: Problem) -> Codes:
-            penalty = self._penalty_for(problem, grouped=False)
+            penalty = self._penalty_for(problem)
             if jnp.iscomplexobj(signals):  # A phase, unlike a sign, cannot be held fixed.
                 return self._descend(problem, penalty, jnp.zeros_like(penalty.l1, signals.dtype))
             start = search_active_set(problem, penalty, gram, slots, self._settings(signals)[2], self.max_steps)

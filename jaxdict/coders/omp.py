@@ -9,14 +9,16 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
 from ..checks import as_count, as_setting
-from ..chunks import by_platform, chunk_size
+from ..chunks import anywhere, by_platform, chunk_size
 from ..codes import Codes
+from ..derivatives import implicitly
 from ..linalg import adjoint, matmul, normalise
 from ..native import calls
 from .base import Coder
 from .positive_pursuit import pursue_positive
 from .problem import solve_in_chunks
 from .pursuit import pursue, pursue_with_gram
+from .tangents import least_squares_tangent
 
 
 class OMP(Coder):
@@ -55,6 +57,9 @@ class OMP(Coder):
         self.order_recursive = bool(order_recursive)
 
     def solve(self, dictionary: Array, signals: Array, mask: Array | None) -> Codes:
+        return implicitly(OMP._find, least_squares_tangent)(self, dictionary, signals, mask)
+
+    def _find(self, dictionary: Array, signals: Array, mask: Array | None) -> Codes:
         sparsity = min(self.sparsity, *dictionary.shape)
 
         def kernel() -> Codes:
@@ -84,5 +89,5 @@ class OMP(Coder):
 
         # Unrolled steps are slow to compile, which only many signals repay.
         if on_cpu and mask is None and not self.positive and sparsity <= 12 and n_atoms <= 2048 <= len(signals):
-            return lax.cond(max_residual == 0, with_gram, with_residuals)
+            return lax.cond(anywhere(max_residual != 0), with_residuals, with_gram)
         return with_residuals()

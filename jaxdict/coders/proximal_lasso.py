@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Inexact
 
+from ..chunks import anywhere
 from ..linalg import abs_squared, divide_or_zero, epsilon, squared_norm
-from ..proximal import Descent, shrink
+from ..proximal import Descent, gram_bound, shrink
 from .problem import Problem
 
 _STEPS_PER_CHECK = 20
@@ -65,15 +66,15 @@ def descend(
     problem: Problem,
     penalty: Penalty,
     start: Inexact[Array, "n atoms"],
-    curvature: Callable[[], Array],
     tolerance: Array,
     max_steps: int,
 ) -> tuple[Inexact[Array, "n atoms"], Bool[Array, " n"]]:
-    """The values, and which met the tolerance. `curvature()` bounds the unmasked Gram matrix."""
+    """The values, and which met the tolerance."""
     done, objective = certify(problem, penalty, start, tolerance)
 
     def improve() -> tuple[Array, Array]:
-        step = 1 / curvature() if problem.stretch is None else divide_or_zero(1 / curvature(), problem.stretch**2)
+        step = 1 / gram_bound(problem.unit)  # A mask can only lower the curvature.
+        step = step if problem.stretch is None else divide_or_zero(step, problem.stretch**2)
 
         def proximal_step(values: Array) -> Array:
             return penalty.proximal(
@@ -92,5 +93,5 @@ def descend(
         _, last, finished = lax.while_loop(lambda c: (c[0] < max_steps) & ~c[2].all(), advance, (0, first, done))
         return last.values, finished
 
-    values, finished = lax.cond(done.all(), lambda: (start, done), improve)
+    values, finished = lax.cond(anywhere(~done), improve, lambda: (start, done))
     return values, jnp.broadcast_to(finished[:, 0], len(values))

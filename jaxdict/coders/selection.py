@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from ..chunks import anywhere
 from ..linalg import abs_squared, argmax, epsilon
 
 State = TypeVar("State")
@@ -49,7 +50,7 @@ def in_stages(
     if len(capacities) == 1:
         return finish(state)
     go_on = functools.partial(in_stages, capacities[1:], state, run, unfinished, finish)
-    return lax.cond(unfinished(state).any(), go_on, lambda: finish(state))
+    return lax.cond(anywhere(unfinished(state)), go_on, lambda: finish(state))
 
 
 def capacities(limit: int, first: int = 8, factor: int = 4) -> list[int]:

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Inexact, Int, PRNGKeyArray
 
 from ..checks import Data, as_matrix, require_finite, require_instance, working_dtype
-from ..coders.base import Coder, encode
-from ..codes import Status
+from ..coders.base import Coder, encode_locally
+from ..codes import Status, combine
 from ..linalg import abs_squared, binary_scale, divide_or_zero, normalise, normalise_or, sqrt_or_zero
 from ..updates.base import CodedBatch, UpdateRule
 from .base import Batch, Info, Learner, LearnerState, checked_batch, in_working_dtype
@@ -100,26 +100,31 @@ class Alternating(Learner[AlternatingState]):
     def _code(self, dictionary: Array, batch: Batch) -> tuple[CodedBatch, AlternatingInfo]:
         signals = in_working_dtype(batch, dictionary)
         present = jnp.ones_like(signals[:, 0], bool) if batch.present is None else batch.present
-        codes = encode(self.coder, dictionary, jnp.where(present[:, None], signals, 0), batch.mask)
+        shards = batch.shards
+        if self.coder.joint and shards.axes:
+            raise ValueError("X must be on one device for a coder that codes the whole batch jointly")
+        codes = encode_locally(self.coder, dictionary, jnp.where(present[:, None], signals, 0), batch.mask)
         counted = present & (codes.status < Status.NON_FINITE)
         observed = counted[:, None] if batch.mask is None else counted[:, None] & batch.mask
         signals = jnp.where(observed, signals, 0)
         codes = dataclasses.replace(codes, values=jnp.where(counted[:, None], codes.values, 0))
         penalty = self.coder.penalty(codes).sum()
 
-        scale = binary_scale(jnp.abs(signals).max())
+        scale = binary_scale(shards.max(jnp.abs(signals).max()))
         codes = dataclasses.replace(codes, values=codes.values / scale)
-        residuals = jnp.where(observed, signals / scale - codes.decode(dictionary), 0)
-        count = counted.sum(dtype=jnp.int32)
+        residuals = jnp.where(observed, signals / scale - combine(codes.values, codes.indices, dictionary), 0)
         energy, misfit = abs_squared(signals / scale).sum(), abs_squared(residuals).sum()
+        counts = jnp.stack([counted, present]).sum(1, dtype=jnp.int32)
+        nonzeros = (codes.values != 0).astype(energy.dtype).sum()
+        (count, offered), energy, misfit, penalty, nonzeros = shards.sum((counts, energy, misfit, penalty, nonzeros))
         info = AlternatingInfo(
             loss=misfit / (2 * count) * scale * scale + penalty / count,
             error=sqrt_or_zero(divide_or_zero(misfit, energy)),
-            nonzeros=(codes.values != 0).astype(energy.dtype).sum() / count,
-            skipped=present.sum(dtype=jnp.int32) - count,
+            nonzeros=nonzeros / count,
+            skipped=offered - count,
             replaced=jnp.zeros_like(count),
         )
-        return CodedBatch(codes, residuals, batch.mask, count, energy, scale), info
+        return CodedBatch(codes, residuals, batch.mask, count, energy, scale, shards), info
 
 
 @jax.jit

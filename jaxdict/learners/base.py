@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import functools
 from typing import Any, ClassVar, Generic, TypeVar
 
 import equinox as eqx
@@ -10,6 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Inexact, Int, PRNGKeyArray
 
 from ..checks import as_key, as_mask, as_signals, working_dtype
+from ..sharding import Layout, Shards
 
 
 class Batch(eqx.Module):
@@ -19,6 +21,23 @@ class Batch(eqx.Module):
     mask: Bool[Array, "n features"] | None = None
     labels: Int[Array, " n"] | None = None
     present: Bool[Array, " n"] | None = None
+    shards: Shards = eqx.field(static=True, default=Shards())
+
+
+def layout_of(data: Any) -> Layout:
+    return Layout.of(jax.tree.leaves(data)[0], leading=1)
+
+
+def on_shards(data: Any, shards: Shards) -> Any:
+    """The batch, or each of several, marked as one shard of the whole."""
+    return jax.tree.map(
+        lambda batch: dataclasses.replace(batch, shards=shards), data, is_leaf=lambda node: isinstance(node, Batch)
+    )
+
+
+def row_leaves(state: Any) -> Any:
+    """True for the leaves of a state that have a row for each training signal."""
+    return jax.tree.map_with_path(lambda path, _: getattr(path[-1], "name", None) == "codes", state)
 
 
 class LearnerState(eqx.Module):
@@ -83,12 +102,25 @@ class Learner(eqx.Module, Generic[State]):
         self, state: State, batch: Any, *, key: PRNGKeyArray, mask: Any = None, labels: Any = None
     ) -> tuple[State, Info]:
         """One pure step on a batch of signals, for your own loop."""
-        return take_step(self, state, self.check(state, batch, mask, labels, "batch"), as_key(key))
+        data = self.check(state, batch, mask, labels, "batch")
+        return _step(layout_of(data), self, state, data, as_key(key))
 
 
-@jax.jit
+@functools.partial(jax.jit, static_argnums=0)
+def _step(layout: Layout, learner: Learner[State], state: State, data: Any, key: PRNGKeyArray) -> tuple[State, Info]:
+    def local(
+        shards: Shards, learner: Learner[State], state: State, data: Any, key: PRNGKeyArray
+    ) -> tuple[State, Info]:
+        return take_step(learner, state, on_shards(data, shards), key)
+
+    rows = row_leaves(state)
+    return layout.map(local, (False, rows, True, False), (rows, False))(
+        learner, learner.promote(state, data), data, key
+    )
+
+
 def take_step(learner: Learner[State], state: State, batch: Any, key: PRNGKeyArray) -> tuple[State, Info]:
-    state, info = learner.advance(learner.promote(state, batch), batch, key)
+    state, info = learner.advance(state, batch, key)
     return dataclasses.replace(state, step=state.step + 1), info
 
 

@@ -6,7 +6,7 @@ from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from ..coders.fisher import Classes
-from ..linalg import einsum, matmul, normalise, normalise_or, transposed_product
+from ..linalg import einsum, matmul, normalise, normalise_or
 
 _ITERATIONS = 6
 
@@ -20,24 +20,26 @@ def class_pca(key: PRNGKeyArray, signals: Float[Array, "n features"], classes: C
     (count, features), n_classes, size = signals.shape, classes.members.shape[1], classes.atoms_per_class
     rank = min(size, features)
     own = jnp.repeat(classes.members, rank, axis=1)
-    start_key, draw_key = jax.random.split(key)
-    random = normalise(jax.random.normal(start_key, (n_classes, size, features), signals.dtype))[0]
+    random = normalise(jax.random.normal(key, (n_classes, size, features), signals.dtype))[0]
 
     def scores(bases: Array) -> Array:
         return own * matmul(signals, bases.reshape(-1, features).T)
 
     def iterate(_: int, bases: Array) -> Array:
-        grown = transposed_product(scores(bases), signals).reshape(bases.shape)
+        grown = classes.product(scores(bases), signals).reshape(bases.shape)
         return jnp.linalg.qr(grown.mT)[0].mT
 
     bases = lax.fori_loop(0, _ITERATIONS, iterate, random[:, :rank])
     blocks = scores(bases).reshape(count, n_classes, rank)
-    spectrum, rotation = jnp.linalg.eigh(-einsum("nci,ncj->cij", blocks, blocks))  # Largest first.
+    spectrum, rotation = jnp.linalg.eigh(-classes.shards.sum(einsum("nci,ncj->cij", blocks, blocks)))  # Largest first.
     real = spectrum < 1e-5 * spectrum[:, :1]
     principal = jnp.pad(matmul(rotation.mT, bases) * real[:, :, None], ((0, 0), (0, size - rank), (0, 0)))
 
-    lots = jnp.where(classes.members.T > 0, jax.random.uniform(draw_key, (1, count), signals.dtype), -1)
+    # Spare atom `i` of a class is its `i`th signal, starting over when they run out.
+    members, shards = classes.members.astype(jnp.int32), classes.shards
+    before = jnp.where(jnp.arange(shards.count)[:, None] < shards.index, shards.stack(members.sum(0)), 0).sum(0)
     turns = jnp.arange(size)[None] % jnp.maximum(classes.counts.astype(jnp.int32), 1)[:, None]
-    drawn = signals[jnp.take_along_axis(lax.top_k(lots, min(size, count))[1], turns, axis=1)]
+    picks = ((before[None] + members.cumsum(0) - 1)[:, :, None] == turns[None]).reshape(count, -1) * classes.own
+    drawn = classes.product(picks, signals).reshape(principal.shape)
     atoms = normalise_or(principal, normalise_or(drawn, random))
     return atoms.reshape(-1, features), classes.own * matmul(signals, principal.reshape(-1, features).T)

@@ -7,11 +7,22 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int
 
-from ..checks import Data, as_array, as_count, as_inexact, as_matrix, as_setting, is_traced, require_instance
-from ..coders.base import checked_problem, encode
+from ..checks import (
+    Data,
+    as_array,
+    as_count,
+    as_inexact,
+    as_matrix,
+    as_setting,
+    is_traced,
+    is_visible,
+    require_instance,
+)
+from ..coders.base import checked_problem, encode_locally
 from ..coders.lasso import Lasso
 from ..codes import Status
 from ..linalg import einsum, normalise, squared_norm
+from ..sharding import by_rows, vary_like
 from .base import LearnerState
 
 
@@ -41,7 +52,8 @@ class Classifier(eqx.Module):
         require_instance("state", state, ClassifierState, "the result of init or fit")
         _, signals, observed = checked_problem(state.dictionary, X, mask)
         require_real("X", signals)
-        return _class_errors(self, state, signals, observed)
+        model = ClassifierState(state.dictionary, state.class_means, state.class_counts)  # Without the training codes.
+        return _class_errors(self, model, signals, observed)
 
     def predict(self, state: ClassifierState, X: Data, mask: Data | None = None) -> Int[Array, "..."]:
         """The class of each signal, or -1 for one that is not finite."""
@@ -52,12 +64,11 @@ def least_error(errors: Float[Array, "... classes"]) -> Int[Array, "..."]:
     return jnp.where(jnp.isfinite(errors.min(-1)), errors.argmin(-1), -1)
 
 
-@jax.jit
-def _class_errors(classifier: Classifier, state: ClassifierState, signals: Array, mask: Array | None) -> Array:
+def class_errors_locally(classifier: Classifier, state: ClassifierState, signals: Array, mask: Array | None) -> Array:
     n_classes, features, known = len(state.class_counts), signals.shape[-1], state.class_counts > 0
     blocks = jnp.where(known[:, None, None], state.dictionary.reshape(n_classes, -1, features), 0)
     rows, seen = jax.tree.map(lambda array: array.reshape(-1, features), (signals, mask))
-    codes = encode(Lasso(classifier.l1), blocks.reshape(-1, features), rows, seen)
+    codes = encode_locally(vary_like(Lasso(classifier.l1), rows), blocks.reshape(-1, features), rows, seen)
     solved = (codes.status < Status.NON_FINITE)[:, None]
     counted = solved if seen is None else solved & seen
     fits = einsum("nck,ckf->ncf", codes.values.reshape(len(rows), *blocks.shape[:2]), blocks)
@@ -65,6 +76,9 @@ def _class_errors(classifier: Classifier, state: ClassifierState, signals: Array
     distances = squared_norm(codes.values[:, None] - state.class_means[None])
     errors = jnp.where(known[None], misfits + classifier.mean_weight.astype(misfits.dtype) * distances, jnp.inf)
     return jnp.where(solved, errors, jnp.nan).reshape(*signals.shape[:-1], n_classes)
+
+
+_class_errors = by_rows(class_errors_locally, shared=2)
 
 
 class SRC(Classifier):
@@ -102,11 +116,11 @@ def require_real(name: str, array: Array) -> None:
 
 def as_labels(name: str, value: Data | None, count: int, n_classes: int) -> Int[Array, " n"]:
     expected = f"{name} must be {count} integers from 0 to {n_classes - 1}, or -1 to leave a signal out"
-    if value is None or (not is_traced(value) and np.asarray(value).dtype.kind not in "biuf"):
+    if value is None or (not isinstance(value, jax.Array) and np.asarray(value).dtype.kind not in "biuf"):
         raise ValueError(f"{expected}; jaxdict.sklearn's classifiers take other labels")
     labels = as_array(name, value)
     if labels.shape != (count,):
         raise ValueError(f"{expected}, got shape {labels.shape}")
-    if not is_traced(labels) and len(wrong := np.setdiff1d(labels, np.arange(-1, n_classes))):
+    if is_visible(labels) and len(wrong := np.setdiff1d(labels, np.arange(-1, n_classes))):
         raise ValueError(f"{expected}, got {wrong[0]:g}")
     return jnp.asarray(labels).astype(jnp.int32)

@@ -14,11 +14,12 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from ..checks import Data, as_count, as_key, as_matrix, as_setting, is_traced, require_instance, working_dtype
 from ..coders.fisher import Classes, FisherProblem
-from ..linalg import divide_or_zero, matmul, sqrt_or_zero, transposed_product
+from ..linalg import divide_or_zero, matmul, sqrt_or_zero
+from ..sharding import Layout, Shards
 from ..updates.sweep import sweep_atoms
-from .base import Batch, Info, Learner, checked_batch
+from .base import Batch, Info, Learner, checked_batch, layout_of, on_shards
 from .class_pca import class_pca
-from .classifier import Classifier, ClassifierState, as_labels, least_error, require_real
+from .classifier import Classifier, ClassifierState, as_labels, class_errors_locally, least_error, require_real
 
 AtomUpdate = Callable[[Array, Array, Array], Array]
 
@@ -89,7 +90,8 @@ class FDDL(Classifier, Learner[FDDLState]):
     def init(self, key: PRNGKeyArray, X: Data, labels: Data, mask: Data | None = None) -> FDDLState:
         """The state that starts each class from the principal directions of its signals."""
         signals = as_matrix("X", X, "signals")
-        return _start(self, as_key(key), self.labelled_batch("X", signals, mask, labels, signals))
+        batch = self.labelled_batch("X", signals, mask, labels, signals)
+        return _start(layout_of(batch), self, as_key(key), batch)
 
     def labelled_batch(self, name: str, X: Any, mask: Any, labels: Any, dictionary: Array) -> Batch:
         batch = checked_batch(name, as_matrix(name, X, "signals"), mask, dictionary)
@@ -124,17 +126,22 @@ class FDDL(Classifier, Learner[FDDLState]):
         problem = self.problem(dictionary, signals, classes)
         codes, terms = problem.minimise(state.codes, self.code_steps)
 
-        gram = classes.doubled_within(transposed_product(codes, codes))
-        pull = transposed_product((1 + classes.own) * codes, signals) - matmul(gram, dictionary)
+        gram = classes.doubled_within(classes.product(codes, codes))
+        pull = classes.product((1 + classes.own) * codes, signals) - matmul(gram, dictionary)
         count, residuals = classes.counts.sum(), signals - matmul(codes, dictionary)
         fidelity, sparsity, fisher = terms / count
         observed = counted if batch.mask is None else counted & batch.mask
         misfit, energy = (jnp.where(observed, array**2, 0).sum() for array in (residuals, signals))
+        nonzeros, skipped = (
+            (codes != 0).astype(count.dtype).sum(),
+            ((batch.labels != -1) & ~counted[:, 0]).sum(dtype=jnp.int32),
+        )
+        misfit, energy, nonzeros, skipped = batch.shards.sum((misfit, energy, nonzeros, skipped))
         info = FDDLInfo(
             loss=fidelity + sparsity + fisher,
             error=sqrt_or_zero(divide_or_zero(misfit, energy)),
-            nonzeros=(codes != 0).astype(count.dtype).sum() / count,
-            skipped=((batch.labels != -1) & ~counted[:, 0]).sum(dtype=jnp.int32),
+            nonzeros=nonzeros / count,
+            skipped=skipped,
             fidelity=fidelity,
             sparsity=sparsity,
             fisher=fisher,
@@ -145,33 +152,36 @@ class FDDL(Classifier, Learner[FDDLState]):
         ), info
 
     def evaluate(self, state: FDDLState, batch: Batch) -> tuple[Float[Array, ""], Float[Array, ""]]:
-        errors = self.class_errors(state, batch.signals, batch.mask)
-        members = self.members(batch, errors.dtype)[1].members
-        wrong = (members.any(1) & (least_error(errors) != batch.labels)).astype(errors.dtype)
-        return jnp.where(
-            (members > 0) & jnp.isfinite(errors), errors, 0
-        ).sum() / members.sum(), wrong.sum() / members.sum()
+        errors = class_errors_locally(self, state, batch.signals, batch.mask)
+        classes = self.members(batch, errors.dtype)[1]
+        wrong = (classes.members.any(1) & (least_error(errors) != batch.labels)).astype(errors.dtype)
+        own = jnp.where((classes.members > 0) & jnp.isfinite(errors), errors, 0)
+        return batch.shards.sum((own.sum() / classes.counts.sum(), wrong.sum() / classes.counts.sum()))
 
     def members(self, batch: Batch, dtype: Any) -> tuple[Array, Classes]:
         """The signals, 0 where missing or left out, and their classes."""
         signals = (batch.signals if batch.mask is None else jnp.where(batch.mask, batch.signals, 0)).astype(dtype)
         usable = jnp.isfinite(jnp.sum(signals**2, 1)) & (True if batch.mask is None else batch.mask.any(1))
         members = jax.nn.one_hot(jnp.where(usable, jnp.asarray(batch.labels), -1), self.n_classes, dtype=dtype)
-        return jnp.where(members.any(1)[:, None], signals, 0), Classes(members, self.atoms_per_class)
+        return jnp.where(members.any(1)[:, None], signals, 0), Classes.of(members, self.atoms_per_class, batch.shards)
 
     def problem(self, dictionary: Array, signals: Array, classes: Classes) -> FisherProblem:
         settings = (setting.astype(signals.dtype) for setting in (self.l1, self.fisher, self.eta))
         return FisherProblem.of(dictionary, signals, classes, *settings)
 
 
-@jax.jit
-def _start(fddl: FDDL, key: PRNGKeyArray, batch: Batch) -> FDDLState:
-    signals, classes = fddl.members(batch, working_dtype(batch.signals))
+@functools.partial(jax.jit, static_argnums=0)
+def _start(layout: Layout, fddl: FDDL, key: PRNGKeyArray, batch: Batch) -> FDDLState:
+    return FDDLState(*layout.map(_start_locally, (False, False, True), (False, False, False, True))(fddl, key, batch))
+
+
+def _start_locally(shards: Shards, fddl: FDDL, key: PRNGKeyArray, batch: Batch) -> tuple[Array, Array, Array, Array]:
+    signals, classes = fddl.members(on_shards(batch, shards), working_dtype(batch.signals))
     if batch.mask is not None:
         means = divide_or_zero(classes.means(signals), classes.means(batch.mask.astype(signals.dtype)))
         signals = jnp.where(batch.mask, signals, matmul(classes.members, means))
     dictionary, codes = class_pca(key, lax.stop_gradient(signals), classes)
-    return FDDLState(dictionary, classes.means(codes), classes.counts, codes)
+    return dictionary, classes.means(codes), classes.counts, codes
 
 
 def fisher_codes(
@@ -191,10 +201,14 @@ def fisher_codes(
     codes = jnp.zeros(shape) if start is None else as_matrix("start", start, "signals")
     if codes.shape != shape:
         raise ValueError(f"start must have shape {shape}, got {codes.shape}")
-    return _fisher_codes(fddl, dictionary, batch, codes, as_count("steps", steps))
+    return _fisher_codes(layout_of(batch), fddl, dictionary, batch, codes, as_count("steps", steps))
 
 
-@functools.partial(jax.jit, static_argnums=4)
-def _fisher_codes(fddl: FDDL, dictionary: Array, batch: Batch, start: Array, steps: int) -> Array:
-    dtype = working_dtype(dictionary, batch.signals)
-    return fddl.problem(dictionary.astype(dtype), *fddl.members(batch, dtype)).minimise(start.astype(dtype), steps)[0]
+@functools.partial(jax.jit, static_argnums=(0, 5))
+def _fisher_codes(layout: Layout, fddl: FDDL, dictionary: Array, batch: Batch, start: Array, steps: int) -> Array:
+    def local(shards: Shards, fddl: FDDL, dictionary: Array, batch: Batch, start: Array) -> Array:
+        dtype = working_dtype(dictionary, batch.signals)
+        problem = fddl.problem(dictionary.astype(dtype), *fddl.members(on_shards(batch, shards), dtype))
+        return problem.minimise(start.astype(dtype), steps)[0]
+
+    return layout.map(local, (False, False, True, True), True)(fddl, dictionary, batch, start)

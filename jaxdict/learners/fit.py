@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from typing import Any
 
 import jax
@@ -11,8 +12,9 @@ from jaxtyping import Array, PRNGKeyArray
 
 from ..checks import as_count, as_key, require_instance
 from ..progress import report
+from ..sharding import Layout, Shards
 from ..shuffle import shuffled
-from .base import Batch, Info, Learner, State, take_step
+from .base import Batch, Info, Learner, State, layout_of, on_shards, row_leaves, take_step
 from .validation import Watch, blank_like
 
 
@@ -62,44 +64,69 @@ def fit(
         batch_size = as_count("batch_size", batch_size)
         if not learner.takes_minibatches:
             raise ValueError(f"batch_size must be None: {type(learner).__name__} learns from all of X at once")
-        batch_size = None if batch_size >= len(data.signals) else batch_size
     watch = Watch.checked(learner, state, validation, validation_mask, validation_labels, validate_every, patience)
-    return _fit(learner, state, data, watch, as_key(key), as_count("steps", steps, 0), batch_size, bool(progress))
+    layout = layout_of(data)
+    return run_steps(
+        layout, learner, state, data, watch, as_key(key), as_count("steps", steps, 0), batch_size, bool(progress)
+    )
 
 
-@functools.partial(jax.jit, static_argnums=(5, 6, 7))
-def _fit(
+@functools.partial(jax.jit, static_argnums=(0, 6, 7, 8))
+def run_steps(
+    layout: Layout,
     learner: Learner[State],
     state: State,
     data: Any,
     watch: Watch,
     key: PRNGKeyArray,
     steps: int,
-    batch_size: int | None,
-    progress: bool,
+    batch_size: int | None = None,
+    progress: bool = False,
 ) -> tuple[State, Info]:
-    order_key, step_key = jax.random.split(key)
+    """`fit`, on checked arguments."""
+    state_rows, watch_rows = row_leaves(state), watch.row_leaves(layout)
 
-    @jax.jit
-    def advance(state: State) -> tuple[State, Info]:
-        batch = data if batch_size is None else _minibatch(data, order_key, state.step, batch_size)
-        return watch.measure(learner, *take_step(learner, state, batch, jax.random.fold_in(step_key, state.step)))
+    def local(
+        shards: Shards, learner: Learner[State], state: State, data: Any, watch: Watch, key: PRNGKeyArray
+    ) -> tuple[State, Info]:
+        data, watch = on_shards(data, shards), watch.on_shards(shards, watch_rows)
+        order_key, step_key = jax.random.split(key)
 
-    def rest(state: State) -> tuple[State, Info]:
-        return state, jax.tree.map(blank_like, jax.eval_shape(advance, state)[1])
+        @jax.jit
+        def advance(state: State) -> tuple[State, Info]:
+            batch = data if batch_size is None else _minibatch(data, order_key, state.step, batch_size)
+            return watch.measure(learner, *take_step(learner, state, batch, jax.random.fold_in(step_key, state.step)))
 
-    def scan_step(state: State, index: Array) -> tuple[State, Info]:
-        state, info = advance(state) if watch.patience is None else lax.cond(watch.stops(state), rest, advance, state)
-        if progress:
-            report("learning", index, steps, loss=info.loss)
-        return state, info
+        def rest(state: State) -> tuple[State, Info]:
+            return state, jax.tree.map(blank_like, advance(state)[1])  # Only its shapes are used.
 
-    return lax.scan(scan_step, learner.promote(state, data), jnp.arange(steps))
+        def scan_step(state: State, index: Array) -> tuple[State, Info]:
+            state, info = (
+                advance(state) if watch.patience is None else lax.cond(watch.stops(state), rest, advance, state)
+            )
+            if progress:
+                report("learning", index, steps, shards.index, loss=info.loss)
+            return state, info
+
+        return lax.scan(scan_step, state, jnp.arange(steps))
+
+    sharded = layout.map(local, (False, state_rows, True, watch_rows, False), (state_rows, False))
+    return sharded(learner, learner.promote(state, data), data, watch, key)
 
 
 def _minibatch(data: Batch, key: PRNGKeyArray, step: Array, size: int) -> Batch:
-    count = len(data.signals)
-    epoch, place = jnp.divmod(step, -(-count // size))
-    positions = place * size + jnp.arange(size, dtype=jnp.int32)
-    rows = shuffled(jax.random.fold_in(key, epoch), positions % count, count)
-    return dataclasses.replace(jax.tree.map(lambda leaf: leaf[rows], data), present=positions < count)
+    """Draws equally from each of some runs of rows, so that the order is the same on any number of devices."""
+    devices, count = data.shards.count, len(data.signals)
+    if size >= count * devices:
+        return data
+    if size % devices:
+        raise ValueError(f"batch_size must be a multiple of the {devices} shards of X, got {size}")
+    runs = math.gcd(count, size // devices)
+    length, share = count // runs, size // devices // runs
+    epoch, place = jnp.divmod(step, -(-length // share))
+    run, positions = jnp.divmod(jnp.arange(runs * share, dtype=jnp.int32), share)
+    positions += place * share
+    rows = run * length + shuffled(
+        jax.random.fold_in(key, epoch), positions % length, length, run + runs * data.shards.index
+    )
+    return dataclasses.replace(jax.tree.map(lambda leaf: leaf[rows], data), present=positions < length)

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from ..checks import Data, as_array, as_key, as_mask, as_setting, is_traced, require_instance
 from ..linalg import divide_or_zero, matmul, normalise
-from ..proximal import largest_eigenvalue
+from ..proximal import gram_bound
 from ..updates.sweep import sweep_atoms
 from .base import Batch, Learner, LearnerState
 from .classifier import least_error
@@ -206,8 +206,7 @@ def _decorrelating_sweep(others: Array, weight: Array, dictionary: Array, gram: 
 
     def damped() -> Array:
         before, slope = jax.value_and_grad(_correlation)(dictionary, others)
-        spread = _centred(others)[0]
-        curvature = largest_eigenvalue(matmul(spread.T, spread)) / len(dictionary)
+        curvature = gram_bound(_centred(others)[0]) / len(dictionary)
         damping = jnp.diag(weight * curvature / jnp.maximum(_centred(dictionary)[1] ** 2, 1e-3))
 
         def attempt(factor: Array) -> tuple[Array, Array]:

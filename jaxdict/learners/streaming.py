@@ -13,7 +13,8 @@ from jaxtyping import PRNGKeyArray
 from tqdm.auto import tqdm
 
 from ..checks import as_count, as_key, require_instance
-from .base import Batch, Info, Learner, State, take_step
+from .base import Batch, Info, Learner, State, layout_of
+from .fit import run_steps
 from .saving import from_arrays, read_arrays, to_arrays, write_arrays
 from .validation import Watch
 
@@ -71,7 +72,7 @@ def fit_stream(
                     break
                 # Waiting keeps one batch in flight, so memory stays flat however fast the source is.
                 state, info = jax.block_until_ready(_step(learner, state, batch, watch, key))
-                history.append(jax.tree.map(lambda figure: np.asarray(figure)[()], info))
+                history.append(jax.tree.map(lambda figure: np.asarray(figure)[0], info))
                 bar.set_postfix(loss=history[-1].loss, refresh=False)
                 bar.update()
                 if len(history) % every == 0:
@@ -87,10 +88,8 @@ def fit_stream(
     return state, jax.tree.map(lambda *figures: np.array(figures), *history)
 
 
-@jax.jit
 def _step(learner: Learner[State], state: State, batch: Batch, watch: Watch, key: PRNGKeyArray) -> tuple[State, Info]:
-    step_key = jax.random.fold_in(jax.random.split(key)[1], state.step)
-    return watch.measure(learner, *take_step(learner, state, batch, step_key))
+    return run_steps(layout_of(batch), learner, state, batch, watch, key, 1)
 
 
 def _no_history(learner: Learner, state: Any, watch: Watch, key: PRNGKeyArray, already_done: Any) -> Info:
@@ -110,6 +109,11 @@ def _checked_batches(learner: Learner[State], state: State, batches: Any, size: 
             continue
         batch = learner.check(state, signals, mask, None, f"batch {number}")
         count = len(batch.signals)
+        if layout_of(batch).spec:  # Sharded batches stay where they are.
+            if size is not None and count > size:
+                raise ValueError(f"batch_size cannot cut a sharded batch, but batch {number} has {count} signals")
+            yield batch
+            continue
         for start in range(0, count, size or count):
             yield jax.tree.map(
                 lambda leaf, start=start, stop=start + (size or count): np.asarray(leaf)[start:stop], batch
@@ -120,6 +124,9 @@ def _padded(batches: Iterator[Batch]) -> Iterator[Batch]:
     """Pads to one size, which at least doubles when a batch outgrows it, so that few sizes compile."""
     size = 0
     for batch in batches:
+        if layout_of(batch).spec:
+            yield batch
+            continue
         count = len(batch.signals)
         if count > size:
             size = max(count, 2 * size, _MIN_PADDED_SIZE)

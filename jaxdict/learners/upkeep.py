@@ -1,5 +1,7 @@
 """Replaces atoms that do no work."""
 
+import functools
+
 import equinox as eqx
 import jax.numpy as jnp
 from jax import lax
@@ -7,7 +9,8 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Inexact, Int
 
 from ..checks import as_setting
-from ..codes import combine, scatter
+from ..chunks import anywhere
+from ..codes import combine, count_uses, scatter
 from ..linalg import abs_squared, adjoint, epsilon, highest_cosines, matmul, normalise, squared_norm
 from ..updates.base import CodedBatch, UpdateRule
 
@@ -38,26 +41,28 @@ class Upkeep(eqx.Module):
         self, rule: UpdateRule, old: Array, new: Array, idle: Int[Array, " atoms"], batch: CodedBatch
     ) -> tuple[Inexact[Array, "atoms features"], Int[Array, " atoms"], Bool[Array, " atoms"]]:
         """Tends `new`, the update of `old`. Returns it, the idle counts, and which atoms were replaced."""
-        usage, patience = batch.codes.usage(), len(new) * (_ONLINE_PATIENCE if rule.online else 1)
+        usage, patience = batch.shards.sum(count_uses(batch.codes)), len(new) * (_ONLINE_PATIENCE if rule.online else 1)
         idle = jnp.where(usage > 0, 0, jnp.minimum(idle + batch.count, patience))
         cosines = highest_cosines(lax.stop_gradient(new), usage)
         worn = (idle >= patience) | (cosines > self.max_cosine)
-
-        def otherwise() -> tuple[Array, Array]:
-            if self.split and not rule.online and batch.codes.indices is not None:
-                return self._split(old, new, cosines, batch)
-            return new, jnp.zeros_like(worn)
-
-        new, replaced = lax.cond(worn.any(), lambda: self._replace(rule, old, new, worn, batch), otherwise)
+        replace = functools.partial(self._replace, rule, old, new, worn, batch)
+        new, replaced = lax.cond(anywhere(worn), replace, lambda: (new, jnp.zeros_like(worn)))
+        if self.split and not rule.online and batch.codes.indices is not None:
+            twin, moves = self._split(old, new, cosines, batch)
+            moves &= ~worn.any()
+            new, replaced = jnp.where(moves[:, None], twin[None], new), replaced | moves
         return new, jnp.where(replaced, 0, idle), replaced
 
     def _replace(self, rule: UpdateRule, old: Array, new: Array, worn: Array, batch: CodedBatch) -> tuple[Array, Array]:
-        errors = squared_norm(lax.stop_gradient(batch.residuals))
-        errors, rows = lax.top_k(errors, min(len(errors), max(256, len(new) // 8)))
-        codes = batch.codes
-        # Missing entries are filled from the code.
-        fits = combine(codes.values[rows], None if codes.indices is None else codes.indices[rows], old)
-        candidates, norms = normalise(rule.constrain(fits + batch.residuals[rows]))
+        codes, residuals = batch.codes, batch.residuals
+
+        def signals(rows: Array) -> Array:  # Missing entries are filled from the code.
+            return residuals[rows] + combine(
+                codes.values[rows], None if codes.indices is None else codes.indices[rows], old
+            )
+
+        errors, worst = batch.shards.best(squared_norm(residuals), signals, max(256, len(new) // 8))
+        candidates, norms = normalise(rule.constrain(worst))
 
         like_an_atom = jnp.abs(matmul(candidates, adjoint(new))) > self.max_cosine
         usable = (norms > 0) & (errors > (64 * epsilon(errors) * norms) ** 2)
@@ -73,24 +78,29 @@ class Upkeep(eqx.Module):
         errors = squared_norm(residuals)
 
         def by_atom(amounts: Array) -> Array:
-            return scatter(jnp.where(values != 0, amounts, 0).ravel(), jnp.ravel(indices), len(new))
+            return batch.shards.sum(scatter(jnp.where(values != 0, amounts, 0).ravel(), jnp.ravel(indices), len(new)))
 
         # Without an atom, its users would lose what its nearest neighbour cannot stand in for.
         worth = by_atom(abs_squared(values)) * (1 - cosines**2)
         weakest, busiest = worth.argmin(), by_atom(errors[:, None]).argmax()
         shares = jnp.where(indices == busiest, values, 0).sum(1)
-        worst = jnp.where(shares != 0, errors, -1).argmax()
+        _, (worst, share) = batch.shards.best(
+            jnp.where(shares != 0, errors, -1), lambda rows: (residuals[rows], shares[rows]), 1
+        )
 
         # With a second atom, the busiest one's users would gain their residuals' leading component.
         def along(direction: Array) -> Array:
             return jnp.where(shares != 0, matmul(residuals, normalise(direction)[0].conj()), 0)
 
-        components = along(residuals[worst])
+        components = along(worst[0])
         for _ in range(2):
-            components = along(matmul(components.conj(), residuals))
+            components = along(batch.shards.sum(matmul(components.conj(), residuals)))
 
-        twin = normalise(residuals[worst] + shares[worst] * old[busiest])[0]
+        twin = normalise(worst[0] + share[0] * old[busiest])[0]
         distinct = jnp.abs(matmul(new, twin.conj())).max() <= self.max_cosine
-        pays = (squared_norm(components) > worth[weakest]) & (weakest != busiest) & (batch.count >= len(new))
-        replaced = (jnp.arange(len(new)) == weakest) & pays & distinct
-        return jnp.where(replaced[:, None], twin[None], new), replaced
+        pays = (
+            (batch.shards.sum(squared_norm(components)) > worth[weakest])
+            & (weakest != busiest)
+            & (batch.count >= len(new))
+        )
+        return twin, (jnp.arange(len(new)) == weakest) & pays & distinct

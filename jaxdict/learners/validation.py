@@ -6,16 +6,18 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool
 
 from ..checks import as_count
-from .base import Info, Learner, LearnerState, State
+from ..sharding import Layout, Shards, varies
+from .base import Info, Learner, LearnerState, State, on_shards
 
 
 def blank_like(like: Any) -> Array:
     """What a history holds for a figure that was not measured."""
-    return jnp.full(like.shape, jnp.nan if jnp.issubdtype(like.dtype, jnp.inexact) else 0, like.dtype)
+    return jnp.full_like(like, jnp.nan if jnp.issubdtype(like.dtype, jnp.inexact) else 0)
 
 
 class Watch(eqx.Module):
@@ -38,10 +40,22 @@ class Watch(eqx.Module):
             if signals is None and value is not None:
                 raise ValueError(f"{name} needs a validation set, but validation is None")
         return Watch(
-            None if signals is None else jax.device_put(learner.check(state, signals, mask, labels, "validation")),
+            None if signals is None else learner.check(state, signals, mask, labels, "validation"),
             as_count("validate_every", every),
             None if patience is None else as_count("patience", patience),
         )
+
+    def row_leaves(self, layout: Layout) -> "Watch":
+        """The validation set is sharded like the training set if it divides evenly, and else is whole on each device."""
+        split = (
+            all(len(leaf) % layout.count == 0 for leaf in jax.tree.leaves(self.data))
+            if layout.spec
+            else varies(self.data)
+        )
+        return jax.tree.map(lambda leaf: split and np.ndim(leaf) > 0, self)
+
+    def on_shards(self, shards: Shards, rows: "Watch") -> "Watch":
+        return dataclasses.replace(self, data=on_shards(self.data, shards)) if any(jax.tree.leaves(rows)) else self
 
     def stops(self, state: LearnerState) -> Bool[Array, ""] | bool:
         return self.patience is not None and state.stale_checks >= self.patience

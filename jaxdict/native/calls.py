@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from ..linalg import divide_or_zero, matmul, normalise
+from ..sharding import vary_like
 from .library import enabled
 
 PANEL = 64
@@ -20,7 +21,8 @@ def handles(dictionary: Array) -> bool:
 
 def _call(name: str, results: Sequence[tuple[tuple[int, ...], Any]], *operands: Array, **settings: Any) -> Any:
     structs = [jax.ShapeDtypeStruct(shape, dtype) for shape, dtype in results]
-    return jax.ffi.ffi_call(f"jaxdict_{name}", structs, vmap_method="expand_dims")(*operands, **settings)
+    kernel = jax.ffi.ffi_call(f"jaxdict_{name}", structs, vmap_method="expand_dims")
+    return vary_like(kernel(*operands, **settings), operands)
 
 
 def _code(
@@ -71,10 +73,10 @@ def lasso(
 
 def bayes(
     dictionary: Array, signals: Array, mask: Array | None, *parameters: Array | None, **settings: Any
-) -> list[Array]:
+) -> tuple[Array, ...]:
     """The fields of a `Posterior`, given those of `evidence.Settings`."""
     results = [(shape, dictionary.dtype) for shape in [(len(dictionary),)] * 3 + [()] * 2]
-    return _code("bayes", results, dictionary, signals, mask, *parameters, use_gram=False, **settings)
+    return tuple(_code("bayes", results, dictionary, signals, mask, *parameters, use_gram=False, **settings))
 
 
 def atom_sweep(dictionary: Array, gram: Array, pull: Array, step_size: Array, positive: bool) -> Array:
@@ -84,8 +86,8 @@ def atom_sweep(dictionary: Array, gram: Array, pull: Array, step_size: Array, po
 
 
 def ksvd_sweep(
-    dictionary: Array, residuals: Array, indices: Array, values: Array, mask: Array | None, damping: float
+    dictionary: Array, residuals: Array, indices: Array, values: Array, mask: Array | None, damping: float, refit: bool
 ) -> Array:
     results = [(dictionary.shape, dictionary.dtype), (residuals.shape, residuals.dtype)]
     observed = jnp.zeros(0, bool) if mask is None else mask
-    return _call("ksvd", results, values, indices, dictionary, residuals, observed, damping=damping)[0]
+    return _call("ksvd", results, values, indices, dictionary, residuals, observed, damping=damping, refit=refit)[0]

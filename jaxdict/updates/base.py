@@ -7,6 +7,7 @@ import equinox as eqx
 from jaxtyping import Array, Bool, Float, Inexact, Int
 
 from ..codes import Codes
+from ..sharding import Shards
 
 
 class CodedBatch(eqx.Module):
@@ -17,6 +18,7 @@ class CodedBatch(eqx.Module):
         count: The number of real, finite signals.
         energy: The sum of their squared norms.
         scale: What the signals were divided by, to keep sums of squares in range.
+        shards: `shards.sum` adds up a statistic over the devices; the scalars here already span them.
     """
 
     codes: Codes
@@ -25,6 +27,7 @@ class CodedBatch(eqx.Module):
     count: Int[Array, ""]
     energy: Float[Array, ""]
     scale: Float[Array, ""]
+    shards: Shards = eqx.field(static=True)
 
 
 class UpdateRule(eqx.Module):

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Inexact, Int
 from ..checks import as_setting
 from ..linalg import divide_or_zero, matmul
 from .base import CodedBatch, UpdateRule
-from .statistics import code_gram, code_products
+from .statistics import code_gram, code_products, require_room_for_gram
 from .sweep import sweep_atoms
 
 
@@ -63,6 +63,7 @@ class BlockDescent(UpdateRule):
         self.positive = bool(positive)
 
     def init(self, dictionary: Array) -> RunningStatistics:
+        require_room_for_gram(dictionary)
         zero, gram = jnp.zeros((), dictionary.real.dtype), jnp.zeros((len(dictionary),) * 2, dictionary.dtype)
         return RunningStatistics(gram, jnp.zeros_like(dictionary), zero, zero, jnp.zeros((), jnp.int32))
 
@@ -78,8 +79,8 @@ class BlockDescent(UpdateRule):
         new = (divide_or_zero(1 - kept, count) * jnp.minimum(divide_or_zero(batch.scale, scale), 1) ** 2).astype(
             count.dtype
         )
-        gram = old * memory.gram + new * code_gram(batch.codes)
-        pull = old * memory.pull + new * code_products(batch.codes, batch.residuals)
+        gram = old * memory.gram + new * code_gram(batch)
+        pull = old * memory.pull + new * code_products(batch, batch.residuals)
 
         step_size = self.step_size if self.schedule is None else jnp.asarray(self.schedule(memory.updates))
         updated = sweep_atoms(dictionary, gram, pull, jnp.where(count > 0, step_size, 0), self.positive)

@@ -33,7 +33,7 @@ class Gradient(UpdateRule):
         return self.optimiser.init(dictionary)
 
     def update(self, memory: optax.OptState, dictionary: Array, batch: CodedBatch) -> tuple[optax.OptState, Array]:
-        gradient = -divide_or_zero(code_products(batch.codes, batch.residuals), batch.energy)
+        gradient = -divide_or_zero(code_products(batch, batch.residuals), batch.energy)
         gradient -= (gradient * dictionary.conj()).real.sum(1, keepdims=True) * dictionary
         change, advanced = self.optimiser.update(gradient, memory, dictionary)
         moved = advanced, normalise_or(optax.apply_updates(dictionary, change), dictionary)

@@ -1,5 +1,6 @@
 """K-SVD."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,9 +10,20 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Inexact
 
-from ..chunks import by_platform
-from ..linalg import abs_squared, adjoint, divide_or_zero, epsilon, matmul, normalise_or, squared_norm
+from ..chunks import anywhere, by_platform
+from ..codes import scatter
+from ..derivatives import differentiated_as
+from ..linalg import (
+    abs_squared,
+    divide_or_zero,
+    epsilon,
+    normalise_or,
+    square_repeatedly,
+    squared_norm,
+    transposed_product,
+)
 from ..native import calls
+from ..sharding import Shards
 from .base import CodedBatch, UpdateRule
 
 # Under a mask, holds back the entries of an atom that its users hardly observe.
@@ -23,6 +35,9 @@ class KSVD(UpdateRule):
 
     The cost follows the number of non-zeros in the codes.
 
+    Full-width codes, from the lasso or uncut Bayesian coding, are shrunk on purpose. Refitting them
+    would undo that and lead the atoms astray, so each atom is fitted to them as they are.
+
     Args:
         exact: Use the leading singular pair of that residual (Aharon et al. 2006), not one power
             step toward it (Rubinstein et al. 2008). It is slower and seldom learns better. Under a
@@ -33,14 +48,22 @@ class KSVD(UpdateRule):
 
     def update(self, memory: None, dictionary: Array, batch: CodedBatch) -> tuple[None, Array]:
         values, indices = batch.codes.values, batch.codes.indices
+        refit = indices is not None
+        exact = self.exact and refit
         if indices is None:
             indices = jnp.broadcast_to(jnp.arange(len(dictionary), dtype=jnp.int32), values.shape)
-        operands = dictionary, batch.residuals, indices, values, batch.mask
-        use_kernel = not self.exact and calls.handles(dictionary)
-        return None, by_platform(
-            lambda on_cpu: _sweep(*operands, self.exact, 256 if on_cpu else 8192),
-            (lambda: calls.ksvd_sweep(*operands, _DAMPING)) if use_kernel else None,
-        )
+
+        def fast(*operands: Any) -> Array:
+            kernel = functools.partial(calls.ksvd_sweep, *operands, _DAMPING, refit)
+            return by_platform(
+                lambda on_cpu: _sweep(
+                    *operands, exact=exact, refit=refit, shards=batch.shards, limit=256 if on_cpu else 8192
+                ),
+                kernel if not exact and not batch.shards.axes and calls.handles(dictionary) else None,
+            )
+
+        smooth = functools.partial(_dense_sweep, exact=exact, refit=refit, shards=batch.shards)
+        return None, differentiated_as(smooth, fast)(dictionary, batch.residuals, indices, values, batch.mask)
 
 
 class _Users(NamedTuple):
@@ -49,6 +72,14 @@ class _Users(NamedTuple):
     values: Inexact[Array, "n 1"]
     targets: Inexact[Array, "n features"]  # Their residuals without the atom.
     observed: Bool[Array, "n features"] | None
+
+    @staticmethod
+    def of(values: Array, residuals: Array, observed: Array | None, atom: Array) -> "_Users":
+        users = _Users(values, residuals, observed)
+        return users._replace(targets=residuals + values * users.seen(atom))
+
+    def residuals(self, atom: Array, refit: bool) -> Array:
+        return self.targets - (self.refitted(atom) if refit else self).values * self.seen(atom)
 
     def seen(self, atom: Array) -> Array:
         return atom[None] if self.observed is None else jnp.where(self.observed, atom[None], 0)
@@ -71,23 +102,49 @@ def _fit_atom(atom: Array, total: Callable[[Callable[[_Users], Any]], Any], exac
         return normalise_or(divide_or_zero(products + damping * atom, weights + damping) if masked else products, atom)
 
     if exact and not masked:
-        spectrum, vectors = jnp.linalg.eigh(total(lambda users: matmul(adjoint(users.targets), users.targets)))
-        overlap = (vectors[:, -1] * atom).sum()
-        leading = vectors[:, -1].conj() * jnp.where(overlap == 0, 1, jnp.sign(overlap))
-        return normalise_or(jnp.where(spectrum[-1] > 0, leading, 0), atom)
+        # A high power of the covariance projects on its leading direction, and unlike `eigh` it has
+        # derivatives when the other eigenvalues repeat.
+        covariance = total(lambda users: transposed_product(users.targets, users.targets))
+        projector = square_repeatedly(covariance, 20 if epsilon(atom) > 1e-10 else 32)[0]
+        leading = projector[projector.diagonal().real.argmax()]
+        overlap = (leading.conj() * atom).sum()
+        return normalise_or(leading * jnp.where(overlap == 0, 1, overlap), atom)
 
     fitted = power_step(atom, *total(_Users.moments))
     if not exact:
         return fitted
 
-    def alternate(carry: tuple[int, Array, Array]) -> tuple[int, Array, Array]:
-        rounds, _, atom = carry
-        return rounds + 1, atom, power_step(atom, *total(lambda users: users.refitted(atom).moments()))
+    def alternate(_: int, pair: tuple[Array, Array]) -> tuple[Array, Array]:
+        before, atom = pair
+        return lax.cond(
+            anywhere(squared_norm(atom - before) > epsilon(atom)),
+            lambda: (atom, power_step(atom, *total(lambda users: users.refitted(atom).moments()))),
+            lambda: pair,
+        )
 
-    def moving(carry: tuple[int, Array, Array]) -> Array:
-        return (carry[0] < 50) & (squared_norm(carry[1] - carry[2]) > epsilon(atom))
+    return lax.fori_loop(0, 50, alternate, (atom, fitted))[1]
 
-    return lax.while_loop(moving, alternate, (1, atom, fitted))[2]
+
+def _dense_sweep(
+    dictionary: Array,
+    residuals: Array,
+    indices: Array,
+    values: Array,
+    mask: Array | None,
+    exact: bool,
+    refit: bool,
+    shards: Shards,
+) -> Array:
+    """Visits every signal for every atom, so that the loops have fixed lengths and can be differentiated."""
+
+    @jax.checkpoint
+    def update_atom(residuals: Array, column: tuple[Array, Array]) -> tuple[Array, Array]:
+        atom, used = column[0], column[1][:, None] != 0
+        users = _Users.of(jnp.where(used, column[1][:, None], 0), jnp.where(used, residuals, 0), mask, atom)
+        fitted = _fit_atom(atom, lambda function: shards.sum(function(users)), exact, mask is not None)
+        return jnp.where(used, users.residuals(fitted, refit), residuals), fitted
+
+    return lax.scan(update_atom, residuals, (dictionary, scatter(values, indices, len(dictionary)).T))[1]
 
 
 def _sweep(
@@ -97,6 +154,8 @@ def _sweep(
     values: Array,
     mask: Array | None,
     exact: bool,
+    refit: bool,
+    shards: Shards,
     limit: int,
 ) -> Array:
     """Sorts the non-zeros by atom, then visits each atom's run of them in blocks of at most `limit`."""
@@ -118,28 +177,25 @@ def _sweep(
             entries = lax.dynamic_slice_in_dim(order, start + number * block, block)
             inside = (start + number * block + jnp.arange(block) < end)[:, None]
             rows = entries // slots
-            users = _Users(
-                jnp.where(inside, values.ravel()[entries, None], 0),
-                atom,
-                None if mask is None else mask[rows],
+            shares, lacking = jnp.where(inside, values.ravel()[entries, None], 0), jnp.where(inside, residuals[rows], 0)
+            return jnp.where(inside[:, 0], rows, count), _Users.of(
+                shares, lacking, None if mask is None else mask[rows], atom
             )
-            targets = jnp.where(inside, residuals[rows], 0) + users.values * users.seen(atom)
-            return jnp.where(inside[:, 0], rows, count), users._replace(targets=targets)
 
         def total(function: Callable[[_Users], Any]) -> Any:
             def add(number: Array, sums: Any) -> Any:
                 return jax.tree.map(jnp.add, sums, function(gather(number, residuals)[1]))
 
-            return lax.fori_loop(0, blocks, add, jax.tree.map(jnp.zeros_like, function(gather(0, residuals)[1])))
+            return shards.sum(
+                lax.fori_loop(0, blocks, add, jax.tree.map(jnp.zeros_like, function(gather(0, residuals)[1])))
+            )
 
         fitted = _fit_atom(atom, total, exact, mask is not None)
 
-        def refit(number: Array, residuals: Array) -> Array:
+        def apply(number: Array, residuals: Array) -> Array:
             rows, users = gather(number, residuals)
-            return residuals.at[rows].set(
-                users.targets - users.refitted(fitted).values * users.seen(fitted), mode="drop"
-            )
+            return residuals.at[rows].set(users.residuals(fitted, refit), mode="drop")
 
-        return lax.fori_loop(0, blocks, refit, residuals), fitted
+        return lax.fori_loop(0, blocks, apply, residuals), fitted
 
     return lax.scan(update_atom, residuals, (dictionary, starts[:-1], starts[1:]))[1]

@@ -5,9 +5,10 @@ from jax.scipy.linalg import cho_factor, cho_solve
 from jax.scipy.sparse.linalg import cg
 from jaxtyping import Array
 
+from ..codes import combine
 from ..linalg import divide_or_zero, epsilon, matmul, normalise_or, sqrt_or_zero
 from .base import CodedBatch, UpdateRule
-from .statistics import code_gram, code_products
+from .statistics import code_gram, code_products, require_room_for_gram
 
 
 class MOD(UpdateRule):
@@ -17,14 +18,17 @@ class MOD(UpdateRule):
     its own normal equations, which are solved together by conjugate gradients.
     """
 
+    def init(self, dictionary: Array) -> None:
+        require_room_for_gram(dictionary)
+
     def update(self, memory: None, dictionary: Array, batch: CodedBatch) -> tuple[None, Array]:
-        codes, gram = batch.codes, code_gram(batch.codes)
+        gram = code_gram(batch)
         # With a unit diagonal, the ridge is as slight for a rare atom as for a common one.
         weights = divide_or_zero(1.0, sqrt_or_zero(gram.diagonal().real))[:, None]
         gram = gram * weights * weights.T
         ridge = epsilon(gram) ** 0.75 * len(gram) ** 0.5
         factor = cho_factor(gram + ridge * jnp.eye(len(gram), dtype=gram.dtype))
-        target = weights * code_products(codes, batch.residuals)
+        target = weights * code_products(batch, batch.residuals)
 
         if (mask := batch.mask) is None:
             change = cho_solve(factor, target)
@@ -32,8 +36,8 @@ class MOD(UpdateRule):
         else:
 
             def normal(change: Array) -> Array:
-                seen = jnp.where(mask, codes.decode(weights * change), 0)
-                return weights * code_products(codes, seen) + ridge * change
+                seen = jnp.where(mask, combine(batch.codes.values, batch.codes.indices, weights * change), 0)
+                return weights * code_products(batch, seen) + ridge * change
 
             change, _ = cg(normal, target, M=lambda r: cho_solve(factor, r), tol=ridge, maxiter=50)
         return None, normalise_or(dictionary + weights * change, dictionary)

@@ -3,15 +3,22 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Inexact
 
-from ..chunks import sum_chunks
-from ..codes import Codes, scatter
+from ..chunks import chunk_entries, sum_chunks
+from ..codes import scatter
 from ..linalg import transposed_product
+from ..memory import require_room
+from .base import CodedBatch
 
-_CHUNK_ENTRIES = 1 << 21
+
+def require_room_for_gram(dictionary: Array) -> None:
+    require_room(
+        "the Gram matrix of the codes", (len(dictionary),) * 2, dictionary.dtype, "use KSVD or Gradient", copies=3
+    )
 
 
-def code_gram(codes: Codes) -> Inexact[Array, "atoms atoms"]:
+def code_gram(batch: CodedBatch) -> Inexact[Array, "atoms atoms"]:
     """`A = ZᴴZ`."""
+    codes = batch.codes
     n_atoms, slots = codes.n_atoms, codes.values.shape[1]
     sparse = codes.indices is not None and n_atoms > 16 * slots
 
@@ -22,12 +29,13 @@ def code_gram(codes: Codes) -> Inexact[Array, "atoms atoms"]:
         dense = values if indices is None else scatter(values, indices, n_atoms)
         return transposed_product(dense, dense)
 
-    size = max(_CHUNK_ENTRIES, n_atoms**2) // (slots**2 if sparse else n_atoms)
-    return sum_chunks(product, codes.values, codes.indices, size=size)
+    size = max(2 * chunk_entries(), n_atoms**2) // (slots**2 if sparse else n_atoms)
+    return batch.shards.sum(sum_chunks(product, codes.values, codes.indices, size=size))
 
 
-def code_products(codes: Codes, rows: Inexact[Array, "n features"]) -> Inexact[Array, "atoms features"]:
+def code_products(batch: CodedBatch, rows: Inexact[Array, "n features"]) -> Inexact[Array, "atoms features"]:
     """`Zᴴ @ rows`."""
+    codes = batch.codes
     n_atoms, slots, features = codes.n_atoms, codes.values.shape[1], rows.shape[1]
     sparse = codes.indices is not None and n_atoms > 32 * slots
 
@@ -37,5 +45,5 @@ def code_products(codes: Codes, rows: Inexact[Array, "n features"]) -> Inexact[A
             return blank.at[indices].add(values.conj()[:, :, None] * rows[:, None])
         return transposed_product(values if indices is None else scatter(values, indices, n_atoms), rows)
 
-    size = max(_CHUNK_ENTRIES, n_atoms * features) // (slots * features if sparse else n_atoms)
-    return sum_chunks(product, codes.values, codes.indices, rows, size=size)
+    size = max(2 * chunk_entries(), n_atoms * features) // (slots * features if sparse else n_atoms)
+    return batch.shards.sum(sum_chunks(product, codes.values, codes.indices, rows, size=size))

@@ -1,10 +1,13 @@
 """Block coordinate descent over the atoms, for online and for Fisher-discriminative learning."""
 
+import functools
+
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Inexact
 
 from ..chunks import by_platform
+from ..derivatives import differentiated_as
 from ..linalg import divide_or_zero, matmul, normalise_or
 from ..native import calls
 
@@ -21,15 +24,20 @@ def sweep_atoms(
     `gram` is `A`, and `pull` is `B − A @ dictionary`. With `η = 1`, each new atom is the exact
     minimiser of `½ tr(DᴴAD) − tr(DᴴB)` given the others.
     """
-    rate = jnp.asarray(step_size, dictionary.real.dtype)
+    smooth = functools.partial(_sweep, positive=positive)
 
+    def fast(*operands: Array) -> Array:
+        kernel = functools.partial(calls.atom_sweep, *operands, positive)
+        return by_platform(lambda _: smooth(*operands), kernel) if calls.handles(dictionary) else smooth(*operands)
+
+    return differentiated_as(smooth, fast)(dictionary, gram, pull, jnp.asarray(step_size, dictionary.real.dtype))
+
+
+def _sweep(dictionary: Array, gram: Array, pull: Array, rate: Array, positive: bool) -> Array:
     def move(changes: Array, atom: Array) -> tuple[Array, Array]:
         old, weight = dictionary[atom], gram[atom, atom].real
         target = old + rate * divide_or_zero(pull[atom] - matmul(gram[atom], changes), weight)
         fresh = jnp.where(weight > 0, normalise_or(jnp.maximum(target, 0) if positive else target, old), old)
         return changes.at[atom].set(fresh - old), fresh
 
-    return by_platform(
-        lambda _: lax.scan(move, jnp.zeros_like(dictionary), jnp.arange(len(dictionary)))[1],
-        (lambda: calls.atom_sweep(dictionary, gram, pull, rate, positive)) if calls.handles(dictionary) else None,
-    )
+    return lax.scan(move, jnp.zeros_like(dictionary), jnp.arange(len(dictionary)))[1]

@@ -22,7 +22,7 @@ class KsvdSweep {
       if (mask_) {
         refit_masked(*user, old, fresh, residual);
       } else {
-        const T value = user->value, refitted = dot(residual, fresh, features_) + value * overlap;
+        const T value = user->value, refitted = task_.refit ? dot(residual, fresh, features_) + value * overlap : value;
         for (Index f = 0, features = features_; f < features; ++f) residual[f] += value * old[f] - refitted * fresh[f];
       }
     }
@@ -83,7 +83,8 @@ class KsvdSweep {
       seen[f] = fresh[f] * T(observed[f]);
     }
     const T energy = dot(seen, seen, features);
-    if (energy > 0) add_scaled(residual, -dot(residual, seen, features) / energy, seen, features);
+    const T value = task_.refit && energy > 0 ? dot(residual, seen, features) / energy : user.value;
+    add_scaled(residual, -value, seen, features);
   }
 
   const KsvdTask<T>& task_;

@@ -107,7 +107,8 @@ XLA_FFI_DEFINE_HANDLER(kLasso, (handle<LassoTask, bool, Index>),
 XLA_FFI_DEFINE_HANDLER(kBayes, (handle<BayesTask, bool, Index>),
                        binding().Attr<bool>("fixed_point").Attr<Index>("steps"));
 XLA_FFI_DEFINE_HANDLER(kSweep, (handle<SweepTask, bool>), binding().Attr<bool>("positive"));
-XLA_FFI_DEFINE_HANDLER(kKsvd, (handle<KsvdTask, double>), binding().Attr<double>("damping"));
+XLA_FFI_DEFINE_HANDLER(kKsvd, (handle<KsvdTask, double, bool>),
+                       binding().Attr<double>("damping").Attr<bool>("refit"));
 
 }  // namespace
 

@@ -130,12 +130,13 @@ template <class T>
 struct KsvdTask {
   Index count, atoms, features, signals, slots;
   T damping;
+  bool refit;
   Operand<const T> dictionary, residuals, values;
   Operand<const std::int32_t> indices;
   Operand<const std::uint8_t> mask;  // Optional.
   Operand<T> updated, scratch;
 
-  KsvdTask(Buffers buffers, double damping) : damping(T(damping)) {
+  KsvdTask(Buffers buffers, double damping, bool refit) : damping(T(damping)), refit(refit) {
     const auto updated_buffer = buffers.result(), value_buffer = buffers.argument();
     const Items items(updated_buffer, 2);
     count = items.count();

@@ -1,0 +1,74 @@
+"""A trainable denoiser."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import equinox as eqx
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float
+
+from ..checks import Data, as_count, as_inexact, as_setting, as_shape
+from ..patches import Grid
+from .layers import LISTA
+
+
+class PatchDenoiser(eqx.Module):
+    """Codes overlapping patches with a `LISTA`, and averages them with learned weights.
+
+    The patches are averaged after every step, so each has only to explain what its neighbours leave.
+    Signals are measured in units of their noise, so a trained model suits any units.
+
+    Args:
+        D: Atoms to start from, for flattened patches with their means, such as `dct_dictionary`'s.
+        patch_shape: Over all the axes of a signal, channels included.
+        steps: Of the `LISTA`.
+        stride: The step between patches.
+    """
+
+    coder: LISTA
+    log_weights: Float[Array, "..."]  # How much each entry of a patch counts in the average.
+    stride: int = eqx.field(static=True)
+
+    def __init__(self, D: Data, patch_shape: int | Sequence[int] = (8, 8), steps: int = 10, stride: int = 2) -> None:
+        self.coder, self.stride = LISTA(D, l1=1.0, steps=steps), as_count("stride", stride)
+        shape, features = as_shape("patch_shape", patch_shape), self.coder.decoders.shape[2]
+        if math.prod(shape) != features:
+            raise ValueError(f"patch_shape must have the {features} entries of an atom, got {shape}")
+        self.log_weights = jnp.zeros(shape, self.coder.log_thresholds.dtype)
+
+    def __call__(self, noisy: Data, noise_std: ArrayLike) -> Float[Array, "..."]:
+        """One denoised signal; `vmap` over several."""
+        signal, patch = as_inexact("noisy", noisy), self.log_weights.shape
+        if signal.ndim != len(patch):
+            raise ValueError(f"noisy must have the {len(patch)} axes of patch_shape {patch}, got shape {signal.shape}")
+        noise = as_setting("noise_std", noise_std, positive=True).astype(signal.real.dtype)
+        # Padding to a whole number of strides keeps every patch in step with its neighbours.
+        padding = [
+            (0, (size - length) % self.stride if length > size else size - length)
+            for length, size in zip(signal.shape, patch, strict=True)
+        ]
+        whole = jnp.pad(signal, padding, mode="symmetric")
+        grid = Grid.checked(whole.shape, patch, self.stride)
+        grid.require_cover()
+        numbers = jnp.arange(grid.size)
+
+        def cut(whole: Array) -> Array:
+            return grid.gather(whole, numbers).reshape(grid.size, -1)
+
+        def averager(weights: Array) -> Callable[[Array], Array]:
+            def overlap(patches: Array) -> Array:
+                weighted = jnp.broadcast_to(weights.reshape(1, -1) * patches, (grid.size, weights.size))
+                return grid.scatter(jnp.zeros_like(whole, weighted.dtype), numbers, weighted.reshape(-1, *patch))
+
+            coverage = overlap(jnp.ones((1, 1), weights.dtype))
+            return lambda patches: overlap(patches) / coverage
+
+        # Shading is far larger than detail. Left in, it makes training several times slower.
+        shading, blur = whole, averager(jnp.ones_like(self.log_weights))
+        for _ in range(3):
+            shading = blur(cut(shading).mean(1, keepdims=True))
+        detail, average = (whole - shading) / noise, averager(jnp.exp(self.log_weights))
+        codes = self.coder.unroll(cut(detail), lambda fits: cut(detail - average(fits)))
+        estimate = shading + noise * average(self.coder.decode(codes))
+        return estimate[tuple(slice(length) for length in signal.shape)]

@@ -1,0 +1,86 @@
+"""Layers that map signals to sparse codes."""
+
+from collections.abc import Callable
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float, Inexact
+
+from ..checks import Data, as_count, as_inexact, as_matrix, as_setting, as_signals, require_finite, require_instance
+from ..coders.base import Coder, encode
+from ..linalg import adjoint, matmul, normalise
+from ..proximal import gram_bound, shrink
+
+
+def _as_parameter(D: Data) -> Array:
+    dictionary = as_matrix("D", D, "atoms")
+    require_finite("D", dictionary)
+    return as_inexact("D", dictionary)
+
+
+class SparseCoding(eqx.Module):
+    """Any coder as a layer. The dictionary and the coder's penalties are its parameters.
+
+    Atoms are used at unit norm, and settings at their absolute value, so no optimiser step can make
+    the layer invalid.
+    """
+
+    coder: Coder
+    dictionary: Inexact[Array, "atoms features"]
+
+    def __init__(self, coder: Coder, D: Data) -> None:
+        require_instance("coder", coder, Coder, "jd.Lasso(0.1)")
+        self.coder, self.dictionary = coder, _as_parameter(D)
+
+    @property
+    def atoms(self) -> Inexact[Array, "atoms features"]:
+        """The unit atoms that the codes refer to."""
+        return normalise(self.dictionary)[0]
+
+    def __call__(self, X: Data, mask: Data | None = None) -> Inexact[Array, "... atoms"]:
+        """The dense codes of `X`, `(..., features)`."""
+        return encode(jax.tree.map(jnp.abs, self.coder), self.atoms, X, mask).dense()
+
+
+class LISTA(eqx.Module):
+    """An unrolled, learnable lasso solver (Gregor and LeCun 2010).
+
+    Step `t` is `z ← shrink(z + r Eₜᴴ, θₜ)`, then `r ← x − z Dₜ`. It starts as exactly `steps`
+    steps of ISTA for the lasso over `D`; training then gives each step its own matrices.
+    """
+
+    encoders: Inexact[Array, "steps atoms features"]
+    decoders: Inexact[Array, "steps atoms features"]
+    log_thresholds: Float[Array, "steps atoms"]
+
+    def __init__(self, D: Data, l1: ArrayLike, steps: int = 10) -> None:
+        dictionary, steps = _as_parameter(D), as_count("steps", steps)
+        curvature = gram_bound(dictionary)
+        self.decoders = jnp.stack([dictionary] * steps)
+        self.encoders = self.decoders / curvature
+        log_threshold = jnp.log(as_setting("l1", l1, positive=True) / curvature)
+        self.log_thresholds = jnp.full((steps, len(dictionary)), log_threshold, curvature.dtype)
+
+    def __call__(self, X: Data) -> Inexact[Array, "... atoms"]:
+        """The dense codes of `X`, `(..., features)`."""
+        signals = as_inexact("X", as_signals("X", X, self.decoders[0]))
+        rows = signals.reshape(-1, signals.shape[-1])
+        return self.unroll(rows, lambda fits: rows - fits).reshape(*signals.shape[:-1], -1)
+
+    def decode(self, codes: Inexact[Array, "... atoms"]) -> Inexact[Array, "... features"]:
+        """The signals that the codes stand for."""
+        return matmul(codes, self.decoders[-1])
+
+    def unroll(self, rows: Array, residuals_of: Callable[[Array], Array]) -> Inexact[Array, "n atoms"]:
+        """The codes of `rows`, where `residuals_of(z @ Dₜ)` says what each step has left to explain."""
+        thresholds = jnp.exp(self.log_thresholds)[:, None]
+
+        def step(codes: Array, layer: tuple[Array, Array, Array]) -> tuple[Array, None]:
+            decoder, encoder, threshold = layer
+            return shrink(codes + matmul(residuals_of(matmul(codes, decoder)), adjoint(encoder)), threshold), None
+
+        first = shrink(matmul(rows, adjoint(self.encoders[0])), thresholds[0])
+        return lax.scan(step, first, (self.decoders[:-1], self.encoders[1:], thresholds[1:]))[0]
