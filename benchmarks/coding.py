@@ -1,5 +1,7 @@
 """The speed of the coders."""
 
+import importlib.util
+
 import jax
 import numpy as np
 from scipy.linalg import lapack
@@ -16,7 +18,17 @@ def _head(codes):
     return np.asarray(jax.tree.map(lambda leaf: leaf[:CHECKED], codes).dense())
 
 
-def _race_omp(options, D, X, sparsity, order_recursive=False):
+def _torch_omp(D, X, sparsity):
+    """It has the same device as JAX, and like us it starts and ends on the host."""
+    import torch
+    from orthogonal_matching_pursuit_gpu import run_omp
+
+    device = "cuda" if jax.default_backend() == "gpu" else "cpu"
+    atoms, signals = (torch.as_tensor(array, device=device) for array in (D.T, X))
+    return run_omp(atoms, signals, sparsity, normalize=False, fit_intercept=False).cpu().numpy()
+
+
+def _race_omp(options, D, X, sparsity, order_recursive=False, slow_peers=True):
     import dictlearn
     import spams
     from sklearn.decomposition import sparse_encode
@@ -34,9 +46,11 @@ def _race_omp(options, D, X, sparsity, order_recursive=False):
         Contender("SPAMS", run_spams, lambda Z: score(Z[:, :CHECKED].T.toarray())),
         *ours(lambda: jd.encode(jd.OMP(sparsity, order_recursive=order_recursive), D, X), lambda c: score(_head(c))),
     ]
-    for name, encode in (
-        [] if order_recursive else [("scikit-learn", sparse_encode), ("dictlearn", dictlearn.sparse_encode)]
-    ):
+    if importlib.util.find_spec("orthogonal_matching_pursuit_gpu") and not order_recursive:
+        run = threaded(lambda: _torch_omp(D, X, sparsity))
+        contenders.append(Contender("orthogonal-matching-pursuit-gpu", run, lambda Z: score(Z[:CHECKED])))
+    peers = {"scikit-learn": sparse_encode, "dictlearn": dictlearn.sparse_encode} if slow_peers else {}
+    for name, encode in peers.items():
         run = threaded(lambda encode=encode: encode(few, D, algorithm="omp", n_nonzero_coefs=sparsity))
         contenders.append(Contender(name, run, score, len(few) / len(X)))
     # SPAMS's OMP is the order-recursive form, which fits a few per cent better than the plain one.
@@ -51,12 +65,18 @@ def omp(options):
 
 def omp_recursive(options):
     """The same with order-recursive OMP, which is what SPAMS computes."""
-    _race_omp(options, data.patch_dictionary(options), data.patches(options, options.size(102400)), 8, True)
+    _race_omp(options, data.patch_dictionary(options), data.patches(options, options.size(102400)), 8, True, False)
 
 
 def omp_gaussian(options):
     """OMP on 5,120 Gaussian signals of 256 features, 1,024 atoms, 32 non-zeros."""
     _race_omp(options, data.unit(data.gaussian(0, 1024, 256)), data.gaussian(1, options.size(5120), 256), 32)
+
+
+def omp_large(options):
+    """OMP on 4,096 Gaussian signals of 768 features, 4,096 atoms, 32 non-zeros."""
+    D, X = data.unit(data.gaussian(0, 4096, 768)), data.gaussian(1, options.size(4096), 768)
+    _race_omp(options, D, X, 32, slow_peers=False)
 
 
 def omp_early_stop(options):
@@ -141,4 +161,4 @@ def bayes_em(options):
     _race_bayes(options, jd.EM())
 
 
-BENCHMARKS = [omp, omp_recursive, omp_gaussian, omp_early_stop, lasso, bayes, bayes_em]
+BENCHMARKS = [omp, omp_recursive, omp_gaussian, omp_large, omp_early_stop, lasso, bayes, bayes_em]

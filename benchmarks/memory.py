@@ -46,6 +46,18 @@ def memory(options):
     _report(options, _denoise, _encode, _encode_in_jax)
 
 
+def _large_ksvd(options):
+    """K-SVD, two steps: 32,768 atoms of 768 features, 8,192 signals, 32 non-zeros"""
+    learner, X = jd.Alternating(jd.OMP(32), jd.KSVD()), data.gaussian(1, options.size(8192), 768)
+    errors = jd.fit(learner, learner.init(data.gaussian(0, 32768, 768)), X, key=KEY, steps=2)[1].error
+    return f"relative error {errors[0]:.3f}, then {errors[1]:.3f}"
+
+
+def large_dictionary(options):
+    """Peak memory of learning 32,768 atoms, whose Gram matrix alone would take 4.3 GB."""
+    _report(options, _large_ksvd)
+
+
 def _stream(options):
     """10 million patches, in batches of about 512"""
     images, rng = data.natural_images(options), np.random.default_rng(0)
@@ -68,4 +80,4 @@ def stream(options):
     _report(options, _stream)
 
 
-BENCHMARKS = [memory, stream]
+BENCHMARKS = [memory, large_dictionary, stream]

@@ -6,7 +6,6 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jaxtyping import Array
 
@@ -30,7 +29,7 @@ def implicitly(find: Callable[..., Codes], tangent: Callable[[Codes, tuple, tupl
     @function.defjvp
     def rule(primals: tuple, tangents: tuple) -> tuple[Codes, Codes]:
         codes = function(*primals)  # Not `find`: second derivatives come back through this rule.
-        constant = jax.tree.map(lambda leaf: np.zeros(leaf.shape, jax.dtypes.float0), codes)
+        constant = jax.custom_derivatives.zero_from_primal(codes)
         return codes, dataclasses.replace(constant, values=tangent(codes, primals, tangents))
 
     return function

@@ -24,5 +24,6 @@ def require_room(what: str, shape: tuple[int, ...], dtype: Any, advice: str, cop
     needed = copies * math.prod(shape) * np.dtype(dtype).itemsize
     if needed > _capacity():
         raise TooLargeError(
-            f"{what}, of shape {shape}, would need {needed / 1e9:,.1f} GB, but the device has {_capacity() / 1e9:,.1f} GB; {advice}"
+            f"{what}, of shape {shape}, would need {needed / 1e9:,.1f} GB, "
+            f"but the device has {_capacity() / 1e9:,.1f} GB; {advice}"
         )

@@ -66,7 +66,7 @@ def search_active_set(
 def _step(
     problem: Problem, penalty: Penalty, gram: Array | None, norms: Array, tolerance: Array, state: _Search
 ) -> _Search:
-    active, _n_atoms = state.active.refreshed(), len(problem.unit)
+    active = state.active.refreshed()
     correlations = problem.correlate(problem.signals - problem.synthesise(active.values.T, active.indices.T))
     violations = (correlations if penalty.positive else jnp.abs(correlations)) - penalty.l1
     # An atom that is already in comes first only when its own slope is the worst; then none enters.

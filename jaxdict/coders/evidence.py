@@ -5,9 +5,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Bool, Float, Inexact
 
+from ..cholesky import inverse_factor
 from ..chunks import anywhere
 from ..linalg import abs_squared, adjoint, divide_or_zero, einsum, epsilon, matmul, sqrt_or_zero, squared_norm
 from .problem import Problem
@@ -32,23 +32,6 @@ class _Belief(NamedTuple):
     converged: Bool[Array, " n"]
 
 
-@jax.custom_jvp
-def _inverse_factor(matrices: Inexact[Array, "n m m"]) -> Inexact[Array, "n m m"]:
-    """`L⁻¹`, for the Cholesky factor `L`."""
-    factor = lax.linalg.cholesky(matrices, symmetrize_input=False)
-    return solve_triangular(
-        factor, jnp.zeros_like(factor) + jnp.eye(factor.shape[1], dtype=factor.dtype)[None], lower=True
-    )
-
-
-@_inverse_factor.defjvp
-def _inverse_factor_rule(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    # Three products, where autodiff would take several slow triangular solves.
-    inverse, size = _inverse_factor(*primals), primals[0].shape[1]
-    lower = jnp.tri(size, dtype=inverse.dtype) - jnp.eye(size, dtype=inverse.dtype) / 2
-    return inverse, -matmul(lower[None] * matmul(matmul(inverse, tangents[0]), adjoint(inverse)), inverse)
-
-
 def _infer(problem: Problem, priors: Array, noise: Array, previous: Array, tolerance: Array) -> _Belief:
     unit, (count, features) = problem.unit, problem.signals.shape
     jitter = jnp.maximum(noise, 4 * epsilon(noise) * (priors.sum(1) + squared_norm(problem.signals)))
@@ -67,7 +50,7 @@ def _infer(problem: Problem, priors: Array, noise: Array, previous: Array, toler
     seen = jnp.ones_like(problem.signals, bool) if problem.mask is None else problem.mask
     identity = jnp.eye(features, dtype=unit.dtype)[None]
     pairs = seen[:, :, None] & seen[:, None]
-    whitener = _inverse_factor(jnp.where(pairs, covariance + jitter[:, None, None] * identity, identity))
+    whitener = inverse_factor(jnp.where(pairs, covariance + jitter[:, None, None] * identity, identity))
     log_determinant = -2 * jnp.log(jnp.diagonal(whitener, axis1=1, axis2=2).real).sum(1)
     whitener = whitener if problem.mask is None else jnp.where(seen[:, None], whitener, 0)
 
@@ -93,7 +76,7 @@ def _next_priors(belief: _Belief, fixed_point: bool, prune: Array) -> Array:
 
 
 def maximise_evidence(
-    problem: Problem, settings: Settings, steps: int, fixed_point: bool, differentiable: bool = False
+    problem: Problem, *, settings: Settings, steps: int, fixed_point: bool, differentiable: bool = False
 ) -> tuple[Array, ...]:
     """The status, mean, variance, prior variances, noise and log evidence, in the caller's units.
 

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.scipy.linalg import cho_solve
 from jaxtyping import Array
 
+from ..cholesky import inverse_factor
 from ..chunks import chunk_size, scan_chunks
 from ..codes import Codes, Status, combine
 from ..derivatives import solve_positive
@@ -61,9 +61,9 @@ def least_squares_tangent(codes: Codes, primals: tuple, tangents: tuple) -> Arra
             used[:, :, None] & used[:, None], overlaps * (1 + 4 * epsilon(values) * identity), identity
         )
         right = jnp.where(used, _correlation_change(D, dD, values * lengths, indices, signals, d_signals, mask), 0)
-        return divide_or_zero(
-            cho_solve((jnp.linalg.cholesky(overlaps.conj()), True), right[:, :, None])[:, :, 0], lengths
-        )
+        whitener = inverse_factor(overlaps)
+        white = (whitener.conj() * right[:, None]).sum(2)
+        return divide_or_zero((whitener * white[:, :, None]).sum(1), lengths)
 
     rows = codes.indices, mask, *_rows(codes, signals, mask, d_signals)
     row_bytes = 4 * signals.dtype.itemsize * slots * (features + slots)

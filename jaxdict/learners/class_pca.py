@@ -27,11 +27,13 @@ def class_pca(key: PRNGKeyArray, signals: Float[Array, "n features"], classes: C
 
     def iterate(_: int, bases: Array) -> Array:
         grown = classes.product(scores(bases), signals).reshape(bases.shape)
-        return jnp.linalg.qr(grown.mT)[0].mT
+        return lax.map(jnp.linalg.qr, grown.mT)[0].mT  # Not as a batch: see `inverse_factor`.
 
     bases = lax.fori_loop(0, _ITERATIONS, iterate, random[:, :rank])
     blocks = scores(bases).reshape(count, n_classes, rank)
-    spectrum, rotation = jnp.linalg.eigh(-classes.shards.sum(einsum("nci,ncj->cij", blocks, blocks)))  # Largest first.
+    spectrum, rotation = lax.map(
+        jnp.linalg.eigh, -classes.shards.sum(einsum("nci,ncj->cij", blocks, blocks))
+    )  # Largest first.
     real = spectrum < 1e-5 * spectrum[:, :1]
     principal = jnp.pad(matmul(rotation.mT, bases) * real[:, :, None], ((0, 0), (0, size - rank), (0, 0)))
 

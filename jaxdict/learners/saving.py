@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.multihost_utils import process_allgather
 
 Tree = TypeVar("Tree")
 
@@ -31,6 +32,8 @@ def _is_key(leaf: Any) -> bool:
 def to_arrays(state: Any) -> dict[str, np.ndarray]:
     arrays = {}
     for name, leaf in _named_leaves(state).items():
+        if isinstance(leaf, jax.Array) and not (leaf.is_fully_addressable or leaf.is_fully_replicated):
+            leaf = process_allgather(leaf, tiled=True)
         array = np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
         if not (jnp.issubdtype(array.dtype, jnp.number) or array.dtype == bool):
             raise ValueError(f"state must hold only arrays of numbers, but {name} is {type(leaf).__name__}")
@@ -96,7 +99,8 @@ def save(path: str | os.PathLike, state: Any) -> None:
     """Writes a state, or any pytree of arrays, to exactly `path`.
 
     The file is replaced in one step, so a crash leaves either the old one or the new one. It holds
-    no pickles, and `np.load(path)["dictionary"]` reads it without jaxdict.
+    no pickles, and `np.load(path)["dictionary"]` reads it without jaxdict. If the state is
+    sharded over processes, as FDDL's codes can be, all of them must make the call.
     """
     write_arrays(path, to_arrays(state))
 

@@ -46,7 +46,7 @@ class Watch(eqx.Module):
         )
 
     def row_leaves(self, layout: Layout) -> "Watch":
-        """The validation set is sharded like the training set if it divides evenly, and else is whole on each device."""
+        """The validation set is sharded like the training set if it divides evenly, and otherwise copied."""
         split = (
             all(len(leaf) % layout.count == 0 for leaf in jax.tree.leaves(self.data))
             if layout.spec

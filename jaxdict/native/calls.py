@@ -79,15 +79,14 @@ def bayes(
     return tuple(_code("bayes", results, dictionary, signals, mask, *parameters, use_gram=False, **settings))
 
 
-def atom_sweep(dictionary: Array, gram: Array, pull: Array, step_size: Array, positive: bool) -> Array:
-    return _call("sweep", [(dictionary.shape, dictionary.dtype)], dictionary, gram, pull, step_size, positive=positive)[
-        0
-    ]
+def atom_sweep(dictionary: Array, gram: Array, pull: Array, step_size: Array, *, positive: bool) -> Array:
+    results = [(dictionary.shape, dictionary.dtype)]
+    return _call("sweep", results, dictionary, gram, pull, step_size, positive=positive)[0]
 
 
 def ksvd_sweep(
-    dictionary: Array, residuals: Array, indices: Array, values: Array, mask: Array | None, damping: float, refit: bool
+    dictionary: Array, residuals: Array, indices: Array, values: Array, mask: Array | None, **settings: Any
 ) -> Array:
     results = [(dictionary.shape, dictionary.dtype), (residuals.shape, residuals.dtype)]
     observed = jnp.zeros(0, bool) if mask is None else mask
-    return _call("ksvd", results, values, indices, dictionary, residuals, observed, damping=damping, refit=refit)[0]
+    return _call("ksvd", results, values, indices, dictionary, residuals, observed, **settings)[0]

@@ -53,16 +53,14 @@ class KSVD(UpdateRule):
         if indices is None:
             indices = jnp.broadcast_to(jnp.arange(len(dictionary), dtype=jnp.int32), values.shape)
 
-        def fast(*operands: Any) -> Array:
-            kernel = functools.partial(calls.ksvd_sweep, *operands, _DAMPING, refit)
-            return by_platform(
-                lambda on_cpu: _sweep(
-                    *operands, exact=exact, refit=refit, shards=batch.shards, limit=256 if on_cpu else 8192
-                ),
-                kernel if not exact and not batch.shards.axes and calls.handles(dictionary) else None,
-            )
+        options: dict[str, Any] = {"exact": exact, "refit": refit, "shards": batch.shards}
 
-        smooth = functools.partial(_dense_sweep, exact=exact, refit=refit, shards=batch.shards)
+        def fast(*operands: Any) -> Array:
+            kernel = functools.partial(calls.ksvd_sweep, *operands, damping=_DAMPING, refit=refit)
+            native = not exact and not batch.shards.axes and calls.handles(dictionary)
+            return by_platform(lambda on_cpu: _sweep(*operands, on_cpu=on_cpu, **options), kernel if native else None)
+
+        smooth = functools.partial(_dense_sweep, **options)
         return None, differentiated_as(smooth, fast)(dictionary, batch.residuals, indices, values, batch.mask)
 
 
@@ -153,14 +151,15 @@ def _sweep(
     indices: Array,
     values: Array,
     mask: Array | None,
+    *,
     exact: bool,
     refit: bool,
     shards: Shards,
-    limit: int,
+    on_cpu: bool,
 ) -> Array:
-    """Sorts the non-zeros by atom, then visits each atom's run of them in blocks of at most `limit`."""
+    """Sorts the non-zeros by atom, then visits each atom's run of them, a block at a time."""
     n_atoms, (count, slots) = len(dictionary), values.shape
-    block = min(max(count * slots // n_atoms // 2, 16), limit, count)
+    block = min(max(count * slots // n_atoms // 2, 16), 256 if on_cpu else 8192, count)
     atom_of, order = lax.sort_key_val(
         jnp.where(values != 0, indices, n_atoms).ravel(),
         jnp.arange(values.size, dtype=jnp.int32),

@@ -27,7 +27,7 @@ def sweep_atoms(
     smooth = functools.partial(_sweep, positive=positive)
 
     def fast(*operands: Array) -> Array:
-        kernel = functools.partial(calls.atom_sweep, *operands, positive)
+        kernel = functools.partial(calls.atom_sweep, *operands, positive=positive)
         return by_platform(lambda _: smooth(*operands), kernel) if calls.handles(dictionary) else smooth(*operands)
 
     return differentiated_as(smooth, fast)(dictionary, gram, pull, jnp.asarray(step_size, dictionary.real.dtype))
