@@ -13,7 +13,7 @@ import jaxdict as jd
 from . import data
 from .harness import KEY, print_table, threaded, timed
 
-NOISE_STD, STEPS, CROPS, SIDE = 25.0, 10_000, 8, 48
+NOISE_STD, STEPS, CROPS, SIDE = 25.0, 14_000, 8, 48
 
 
 def _batch(images, rng):
@@ -29,11 +29,12 @@ def train(images, steps, rate=4e-3):
     optimiser = optax.chain(optax.clip_by_global_norm(0.1), optax.adam(schedule))
 
     def loss(model, clean, noisy):
-        return jnp.mean((jax.vmap(model, (0, None))(noisy, NOISE_STD) - clean) ** 2) / NOISE_STD**2
+        return jnp.mean((model(noisy, NOISE_STD) - clean) ** 2) / NOISE_STD**2
 
     def step(state, batch):
         model, moments = state
-        change, moments = optimiser.update(jax.grad(loss)(model, *batch), moments)
+        gradients = jax.lax.map(lambda crop: jax.grad(loss)(model, *crop), batch)  # One crop fits in the cache.
+        change, moments = optimiser.update(jax.tree.map(lambda leaf: leaf.mean(0), gradients), moments)
         return (optax.apply_updates(model, change), moments), None
 
     run = jax.jit(lambda state, batches: jax.lax.scan(step, state, batches)[0])

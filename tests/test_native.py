@@ -66,8 +66,13 @@ def test_hostile_values_stay_in_bounds(atoms, features, count, masked):
             calls.bayes(D, X, mask, noise, setting, setting, setting, None, steps=3, fixed_point=True)
             for noise in (None, setting)
         ]
-        swept = calls.atom_sweep(D, D @ D.T, D[::-1], setting, False)
-        return jnp.stack(found), fitted, swept, calls.ksvd_sweep(D, X, indices, X[:, :1], mask, 1e-3, True)
+        swept = calls.atom_sweep(D, D @ D.T, D[::-1], setting, positive=False)
+        return (
+            jnp.stack(found),
+            fitted,
+            swept,
+            calls.ksvd_sweep(D, X, indices, X[:, :1], mask, damping=1e-3, refit=True),
+        )
 
     for seed in range(12):
         D, X = hostile(seed, atoms, features), hostile(seed // 3, count, features)
@@ -80,5 +85,5 @@ def test_hostile_values_stay_in_bounds(atoms, features, count, masked):
 def test_mismatched_operands_are_refused():
     with pytest.raises(Exception, match="wrong shape"):
         calls.ksvd_sweep(
-            jnp.eye(4), jnp.ones((5, 3)), jnp.zeros((5, 2), int), jnp.ones((5, 2)), None, 0.0, True
+            jnp.eye(4), jnp.ones((5, 3)), jnp.zeros((5, 2), int), jnp.ones((5, 2)), None, damping=0.0, refit=True
         ).block_until_ready()

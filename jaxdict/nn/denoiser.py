@@ -5,37 +5,55 @@ from collections.abc import Callable, Sequence
 
 import equinox as eqx
 import jax.numpy as jnp
+from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
 from ..checks import Data, as_count, as_inexact, as_setting, as_shape
+from ..dictionaries import dct_dictionary
+from ..linalg import matmul
 from ..patches import Grid
-from .layers import LISTA
+from .layers import LISTA, as_atoms
+
+_CONTEXTS = 16
 
 
 class PatchDenoiser(eqx.Module):
     """Codes overlapping patches with a `LISTA`, and averages them with learned weights.
 
     The patches are averaged after every step, so each has only to explain what its neighbours leave.
-    Signals are measured in units of their noise, so a trained model suits any units.
+    Thresholds follow a patch's content, and can drop for the atoms along an edge, say. Signals are
+    measured in units of their noise, so a trained model suits any units.
 
     Args:
-        D: Atoms to start from, for flattened patches with their means, such as `dct_dictionary`'s.
+        D: Atoms for flattened patches with their means, such as `dct_dictionary`'s. Training starts
+            from the tight frame nearest to them.
         patch_shape: Over all the axes of a signal, channels included.
         steps: Of the `LISTA`.
         stride: The step between patches.
     """
 
     coder: LISTA
+    pooling: Float[Array, "steps atoms contexts"]  # From a code's magnitudes to a summary of its patch.
+    gating: Float[Array, "steps contexts atoms"]  # From that summary to the thresholds.
     log_weights: Float[Array, "..."]  # How much each entry of a patch counts in the average.
     stride: int = eqx.field(static=True)
 
-    def __init__(self, D: Data, patch_shape: int | Sequence[int] = (8, 8), steps: int = 10, stride: int = 2) -> None:
-        self.coder, self.stride = LISTA(D, l1=1.0, steps=steps), as_count("stride", stride)
-        shape, features = as_shape("patch_shape", patch_shape), self.coder.decoders.shape[2]
+    def __init__(self, D: Data, patch_shape: int | Sequence[int] = (8, 8), steps: int = 8, stride: int = 2) -> None:
+        dictionary, shape = as_atoms(D), as_shape("patch_shape", patch_shape)
+        n_atoms, features = dictionary.shape
         if math.prod(shape) != features:
             raise ValueError(f"patch_shape must have the {features} entries of an atom, got {shape}")
-        self.log_weights = jnp.zeros(shape, self.coder.log_thresholds.dtype)
+        left, _, right = jnp.linalg.svd(dictionary, full_matrices=False)
+        coefficient_noise = min(features / n_atoms, 1) ** 0.5
+        self.coder, self.stride = LISTA(matmul(left, right), coefficient_noise, steps), as_count("stride", stride)
+        dtype = self.coder.log_thresholds.dtype
+        self.pooling = jnp.stack([dct_dictionary(n_atoms, min(n_atoms, _CONTEXTS)).T.astype(dtype)] * steps)
+        self.gating, self.log_weights = jnp.zeros_like(self.pooling.mT), jnp.zeros(shape, dtype)
+
+    def _adapt(self, step: Array | int, values: Array) -> Array:
+        drive = matmul(matmul(jnp.abs(values), self.pooling[step]), self.gating[step])
+        return 1 + drive * lax.rsqrt(1 + drive**2)
 
     def __call__(self, noisy: Data, noise_std: ArrayLike) -> Float[Array, "..."]:
         """One denoised signal; `vmap` over several."""
@@ -69,6 +87,6 @@ class PatchDenoiser(eqx.Module):
         for _ in range(3):
             shading = blur(cut(shading).mean(1, keepdims=True))
         detail, average = (whole - shading) / noise, averager(jnp.exp(self.log_weights))
-        codes = self.coder.unroll(cut(detail), lambda fits: cut(detail - average(fits)))
+        codes = self.coder.unroll(cut(detail), lambda fits: cut(detail - average(fits)), self._adapt)
         estimate = shading + noise * average(self.coder.decode(codes))
         return estimate[tuple(slice(length) for length in signal.shape)]

@@ -15,7 +15,7 @@ from ..linalg import adjoint, matmul, normalise
 from ..proximal import gram_bound, shrink
 
 
-def _as_parameter(D: Data) -> Array:
+def as_atoms(D: Data) -> Array:
     dictionary = as_matrix("D", D, "atoms")
     require_finite("D", dictionary)
     return as_inexact("D", dictionary)
@@ -33,7 +33,7 @@ class SparseCoding(eqx.Module):
 
     def __init__(self, coder: Coder, D: Data) -> None:
         require_instance("coder", coder, Coder, "jd.Lasso(0.1)")
-        self.coder, self.dictionary = coder, _as_parameter(D)
+        self.coder, self.dictionary = coder, as_atoms(D)
 
     @property
     def atoms(self) -> Inexact[Array, "atoms features"]:
@@ -57,7 +57,7 @@ class LISTA(eqx.Module):
     log_thresholds: Float[Array, "steps atoms"]
 
     def __init__(self, D: Data, l1: ArrayLike, steps: int = 10) -> None:
-        dictionary, steps = _as_parameter(D), as_count("steps", steps)
+        dictionary, steps = as_atoms(D), as_count("steps", steps)
         curvature = gram_bound(dictionary)
         self.decoders = jnp.stack([dictionary] * steps)
         self.encoders = self.decoders / curvature
@@ -74,13 +74,23 @@ class LISTA(eqx.Module):
         """The signals that the codes stand for."""
         return matmul(codes, self.decoders[-1])
 
-    def unroll(self, rows: Array, residuals_of: Callable[[Array], Array]) -> Inexact[Array, "n atoms"]:
-        """The codes of `rows`, where `residuals_of(z @ Dₜ)` says what each step has left to explain."""
-        thresholds = jnp.exp(self.log_thresholds)[:, None]
+    def unroll(
+        self,
+        rows: Array,
+        residuals_of: Callable[[Array], Array],
+        adapt: Callable[[Array | int, Array], Array | int] = lambda step, values: 1,
+    ) -> Inexact[Array, "n atoms"]:
+        """The codes of `rows`.
 
-        def step(codes: Array, layer: tuple[Array, Array, Array]) -> tuple[Array, None]:
-            decoder, encoder, threshold = layer
-            return shrink(codes + matmul(residuals_of(matmul(codes, decoder)), adjoint(encoder)), threshold), None
+        `residuals_of(z @ Dₜ)` says what a step has left to explain, and `adapt(t, values)` gives factors for
+        the thresholds that it is about to apply to those values.
+        """
 
-        first = shrink(matmul(rows, adjoint(self.encoders[0])), thresholds[0])
-        return lax.scan(step, first, (self.decoders[:-1], self.encoders[1:], thresholds[1:]))[0]
+        def code(step: Array | int, codes: Array | int, residuals: Array) -> Array:
+            values = codes + matmul(residuals, adjoint(self.encoders[step]))
+            return shrink(values, jnp.exp(self.log_thresholds[step])[None] * adapt(step, values))
+
+        def refine(step: Array, codes: Array) -> Array:
+            return code(step, codes, residuals_of(matmul(codes, self.decoders[step - 1])))
+
+        return lax.fori_loop(1, len(self.encoders), refine, code(0, 0, rows))

@@ -1,0 +1,34 @@
+site_name: jaxdict
+theme: readthedocs
+strict: true
+nav:
+  - Overview: index.md
+  - Sparse coding: coding.md
+  - Learning a dictionary: learning.md
+  - Streams and saved states: streams.md
+  - Choosing settings: choosing.md
+  - Denoising, inpainting and sensing: restoration.md
+  - Classification: classification.md
+  - Gradients, vmap and layers: gradients.md
+  - From scikit-learn or SPAMS: migrating.md
+  - Many devices: cluster.md
+  - Installing and the CPU kernels: installing.md
+  - Performance: performance.md
+  - API reference: api.md
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            heading_level: 3
+            inherited_members: true
+            members_order: source
+            merge_init_into_class: true
+            show_bases: false
+            show_root_heading: true
+            show_source: false
+            filters: ["!^_", "!^(advance|check|evaluate|promote|labelled_batch|members|problem)$"]
+            docstring_options:
+              warn_missing_types: false
+              warn_unknown_params: false
