@@ -55,7 +55,7 @@ def test_an_endless_stream_ends_by_steps_or_patience(capfd):
 def test_resumes_after_ctrl_c(tmp_path):
     def interrupted():
         yield from BATCHES[:7]
-        signal.raise_signal(signal.SIGINT)
+        signal.default_int_handler(signal.SIGINT, None)  # A background job would ignore the signal itself.
 
     options = {"checkpoint": tmp_path / "run.npz", "checkpoint_every": 3}
     with pytest.raises(KeyboardInterrupt) as caught:

@@ -34,8 +34,11 @@ def search_active_set(
 
     def run(problem: Problem, penalty: Penalty, state: _Search, slots: int, spare: int) -> tuple[_Search, Array]:
         def going(state: _Search) -> Array:
-            busy = state.running & ~state.active.full() if spare else state.running
-            return (busy.sum() > spare) & (state.steps < min(8 * slots + 16, max_steps))
+            # A full set can still swap atoms for a while. Any other is worth a long wait: a raised
+            # pivot can make it creep, but proximal steps would creep far more.
+            swapping = (state.steps < 8 * slots + 16) & (not spare)
+            busy = state.running & (swapping | ~state.active.full())
+            return (busy.sum() > spare) & (state.steps < min(100 * slots, max_steps))
 
         step = functools.partial(_step, problem, penalty, gram, jnp.sqrt(squared_norm(problem.signals)), tolerance)
         state = lax.while_loop(going, step, state._replace(active=state.active.widened(slots)))
