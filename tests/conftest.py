@@ -7,11 +7,11 @@ import pytest
 import jaxdict as jd
 
 os.environ["MPLBACKEND"] = "agg"
-# Compiling takes most of the suite's time, and these shorten it.
+# Compiling takes most of the suite's time, and these shorten it, in child processes too.
+QUICK_COMPILING = ["--xla_backend_optimization_level=0", "--xla_cpu_parallel_codegen_split_count=1"]
 if jax.__version_info__ < (0, 11):
-    os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_cpu_use_fusion_emitters=false"
-else:
-    jax.config.update("jax_disable_most_optimizations", True)
+    QUICK_COMPILING.append("--xla_cpu_use_fusion_emitters=false")
+os.environ["XLA_FLAGS"] = " ".join([os.environ.get("XLA_FLAGS", ""), *QUICK_COMPILING]).strip()
 jax.config.update("jax_num_cpu_devices", 4)  # For the tests of sharding.
 jax.config.update("jax_numpy_rank_promotion", "raise")
 

@@ -62,6 +62,13 @@ def test_the_optimum_is_reached_at_any_support_size(path, x64, positive):
             assert np.all(found - best <= 1e-6 * best + rounding), (name, l1)
 
 
+@pytest.mark.parametrize("name", ["coherent", "near duplicates"])
+def test_rounding_does_not_build_up_over_long_searches(path, name):
+    D, X = dictionaries(1)[name].astype("f"), np.round(2 * normal(6, 9000, 20))
+    codes = jd.encode(jd.Lasso(0.02), D, X[3600:4800])
+    assert np.all(codes.status == jd.Status.OK)
+
+
 def test_float32_reaches_its_stated_gap_on_ordinary_data(path):
     D, X = unit(normal(0, 128, 32)), unit(normal(1, 600, 32))
     assert relative_gaps(D, X, jd.encode(jd.Lasso(0.1), D, X).values, 0.1).max() < 1e-5

@@ -44,11 +44,12 @@ def test_lista_starts_as_ista_and_learns_to_beat_it():
 
 
 def test_the_denoiser_trains_and_suits_any_size_and_units():
-    clean = np.array(jd.patches.extract(data.astronaut()[..., 1], (24, 24), stride=100), np.float32)
+    crops = np.array(jd.patches.extract(data.astronaut()[..., 1], (20, 20), stride=20), np.float32)
+    clean = crops[np.argsort(-crops.std((1, 2)))[:256:2]]
     other = data.camera()[150:187, 250:303]
     noisy, test = clean + 25 * normal(0, *clean.shape), other + 25 * normal(1, 37, 53)
     start = jd.nn.PatchDenoiser(jd.dct_dictionary((4, 4), 25), (4, 4), steps=3)
-    model, _ = train(start, lambda model: jnp.mean((jax.vmap(model, (0, None))(noisy, 25) - clean) ** 2), 60, 0.01)
+    model, _ = train(start, lambda model: jnp.mean((jax.vmap(model, (0, None))(noisy, 25) - clean) ** 2), 60, 0.02)
     apply = jax.jit(lambda model, noisy, noise_std: model(noisy, noise_std))
     before, after = (jd.metrics.psnr(other, apply(m, test, 25.0), 255) for m in (start, model))
     assert after > max(before + 0.5, 25) and np.ptp(model.log_weights) > 0.1

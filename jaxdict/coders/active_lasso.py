@@ -1,6 +1,7 @@
 """The real lasso by an active set, in pure JAX. Each step adds an atom, drops one, or both."""
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -40,8 +41,17 @@ def search_active_set(
             busy = state.running & (swapping | ~state.active.full())
             return (busy.sum() > spare) & (state.steps < min(100 * slots, max_steps))
 
-        step = functools.partial(_step, problem, penalty, gram, jnp.sqrt(squared_norm(problem.signals)), tolerance)
-        state = lax.while_loop(going, step, state._replace(active=state.active.widened(slots)))
+        project = functools.partial(_project, problem, penalty, gram)
+        step = functools.partial(_step, problem, penalty, project, jnp.sqrt(squared_norm(problem.signals)), tolerance)
+
+        def lap(state: _Search) -> _Search:
+            # Rounding builds up in the inverse, fast when the atoms span nearly everything.
+            end = state.steps + (max_steps if spare else 32)
+            state = lax.while_loop(lambda state: going(state) & (state.steps < end), step, state)
+            return state if spare else state._replace(active=state.active.rebuilt(project, going(state)))
+
+        state = state._replace(active=state.active.widened(slots))
+        state = lap(state) if spare else lax.while_loop(going, lap, state)
         return state, scatter(state.active.values.T, state.active.indices.T, n_atoms)
 
     everyone = jnp.ones_like(problem.finite)
@@ -66,8 +76,19 @@ def search_active_set(
     return lax.fori_loop(0, -(-first.running.sum() // group), finish_group, values)
 
 
+def _project(
+    problem: Problem, penalty: Penalty, gram: Array | None, active: ActiveSet, atoms: Int[Array, " n"]
+) -> tuple[Array, Array]:
+    """The combination of the active atoms that is nearest to each of `atoms`, and its squared distance."""
+    overlaps = active.read(problem.correlate(problem.atoms(atoms))) if gram is None else active.read(gram, atoms)
+    nearest, ridge = active.solve(overlaps), at_slots(penalty.l2, atoms[:, None])[:, 0]
+    # Small pivots are raised, so that an atom in the span can enter and push another out. The slopes
+    # are exact, so the answer is too.
+    return nearest, jnp.maximum(1 + ridge - (nearest * overlaps).sum(0), epsilon(overlaps) ** 0.5)
+
+
 def _step(
-    problem: Problem, penalty: Penalty, gram: Array | None, norms: Array, tolerance: Array, state: _Search
+    problem: Problem, penalty: Penalty, project: Callable, norms: Array, tolerance: Array, state: _Search
 ) -> _Search:
     active = state.active.refreshed()
     correlations = problem.correlate(problem.signals - problem.synthesise(active.values.T, active.indices.T))
@@ -81,12 +102,7 @@ def _step(
     outside = (jnp.where(active.indices == chosen[None], jnp.abs(active.signs), 0)).max(0) == 0
     entering = state.running & state.settled & violated & outside & ~active.full()
 
-    overlaps = active.read(problem.correlate(problem.atoms(chosen))) if gram is None else active.read(gram, chosen)
-    nearest, ridge = active.solve(overlaps), at_slots(penalty.l2, chosen[:, None])[:, 0]
-    # Small pivots are raised, so that an atom in the span can enter and push another out. The slopes
-    # are exact, so the answer is too.
-    pivots = jnp.maximum(1 + ridge - (nearest * overlaps).sum(0), epsilon(norms) ** 0.5)
-    active = active.admit(chosen, jnp.where(entering, jnp.sign(correlation), 0), nearest, pivots)
+    active = active.admit(chosen, jnp.where(entering, jnp.sign(correlation), 0), *project(active, chosen))
 
     thresholds = active.read(penalty.l1)
     slopes = active.read(correlations) - active.read(penalty.l2) * active.values - active.signs * thresholds

@@ -140,8 +140,12 @@ class SparseBayes(Coder):
 
         def smooth(settings: Settings, dictionary: Array, signals: Array, mask: Array | None) -> tuple[Array, ...]:
             atoms, size = normalise(dictionary), _chunk_size(dictionary, jax.default_backend() == "cpu")
-            solve = functools.partial(maximise_evidence, settings=settings, differentiable=True, **options)
-            return scan_chunks(lambda *rows: solve(restate(*atoms, *rows)), signals, mask, size=size, recompute=False)
+
+            def solve_rows(signals: Array, mask: Array | None) -> tuple[Array, ...]:
+                problem = restate(*atoms, signals, mask)
+                return maximise_evidence(problem, settings=settings, differentiable=True, **options)
+
+            return scan_chunks(solve_rows, signals, mask, size=size, recompute=False)
 
         return Posterior(*differentiated_as(smooth, fast)(self._settings(dictionary), dictionary, signals, mask))
 

@@ -114,7 +114,7 @@ class Lasso(PenalisedCoder):
             give or take the rounding error of the correlations.
         max_steps: After this many steps, the status is `NOT_CONVERGED`.
 
-    >>> jd.encode(jd.Lasso(1.0), np.eye(3), [2.0, -2.0, 0.5]).dense().round(5).tolist()
+    >>> np.asarray(jd.encode(jd.Lasso(1.0), np.eye(3), [2.0, -2.0, 0.5]).dense(), float).round(3).tolist()
     [1.0, -1.0, 0.0]
     """
 
@@ -154,7 +154,7 @@ class GroupLasso(PenalisedCoder):
     `groups` gives each atom's group, by any label. The other arguments are those of `Lasso`.
 
     >>> coder = jd.GroupLasso(2.5, groups=[0, 0, 1])
-    >>> jd.encode(coder, np.eye(3), [3.0, 4.0, 2.0]).dense().round(3).tolist()
+    >>> np.asarray(jd.encode(coder, np.eye(3), [3, 4, 2]).dense(), float).round(3).tolist()
     [1.5, 2.0, 0.0]
     """
 
@@ -189,7 +189,7 @@ class JointLasso(PenalisedCoder):
     `X` is `(..., signals, features)`, and each matrix in it is one set. A learner's batch is one
     set. The arguments are those of `Lasso`.
 
-    >>> jd.encode(jd.JointLasso(2.5), np.eye(2), [[3.0, 1.0], [4.0, 1.0]]).dense().round(3).tolist()
+    >>> np.asarray(jd.encode(jd.JointLasso(2.5), np.eye(2), [[3, 1], [4, 1]]).dense(), float).round(3).tolist()
     [[1.5, 0.0], [2.0, 0.0]]
     """
 

@@ -81,11 +81,11 @@ class Lasso {
     if (!above_noise(4 * violation, signal_->energy)) return false;
     const T diagonal = 1 + ridge(atom);
     T pivot = support_.pivot(atom, diagonal), value = 0;
-    if (!support_.independent(pivot, fitted_)) {
-      if (make_room(sign, violation / std::max(pivot, T(0)), value)) pivot = support_.pivot(atom, diagonal);
-      if (!(pivot > kEpsilon<T>)) return false;
+    // For a near duplicate, the first atom to leave may be a bystander, so room is made until it fits.
+    while (!support_.independent(pivot, fitted_) && make_room(sign, violation / std::max(pivot, T(0)), value)) {
+      pivot = support_.pivot(atom, diagonal);
     }
-    if (support_.size() == task_.atoms) return false;
+    if (!(pivot > kEpsilon<T>) || support_.size() == task_.atoms) return false;
 
     const T* row = signal_->gram_row(atom);
     if (diagonal != 1) {
@@ -111,8 +111,8 @@ class Lasso {
       if (rate > 0 && std::abs(values_[i]) < limit * rate) limit = std::abs(values_[i]) / rate, blocking = i;
     }
     if (blocking < 0) return false;
-    value = sign * limit;
-    for (Index i = 0; i < support_.size(); ++i) values_[i] -= value * fitted_[i];
+    value += sign * limit;
+    for (Index i = 0; i < support_.size(); ++i) values_[i] -= sign * limit * fitted_[i];
     drop(blocking);
     return true;
   }
