@@ -32,6 +32,7 @@ def work(process, address, folder):
     state, history = jax.block_until_ready(learn(X))
     if process == 0:
         jd.save(folder / "result.npz", (state, history))
+    jax.distributed.shutdown()  # Together: left until exit, one process could wait for the other for ever.
 
 
 def free_address():

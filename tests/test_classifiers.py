@@ -1,7 +1,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import close, labelled, random_mask
+from helpers import close, compilations, labelled, random_mask
 from sklearn.datasets import load_wine
 from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import train_test_split
@@ -43,6 +43,14 @@ def test_views_by_size_and_by_name_agree():
         by_name.predict(test)
     with pytest.raises(ValueError, match="add up to the 13 columns"):
         MixedRateClassifier((8, 4)).fit(train, y)
+
+
+def test_tables_of_nearly_one_size_share_their_compiled_code():
+    table = mixed_rates().to_numpy()
+    MixedRateClassifier((8, 5)).fit(table[::2], NAMES[::2]).predict(table[:20])
+    with compilations() as events:
+        MixedRateClassifier((8, 5)).fit(table[3::2], NAMES[3::2]).predict(table[:33])
+    assert not events
 
 
 def test_awkward_tables_train_and_predict():

@@ -15,7 +15,7 @@ from ..checks import as_count, as_shape
 from ..learners.fddl import FDDL
 from ..learners.fit import fit
 from ..learners.multiview import MultiView
-from .common import key_from, precision_of, to_numpy
+from .common import key_from, precision_of, round_size, to_numpy
 from .features import ViewFeatures
 
 _FOLDS = 3
@@ -78,11 +78,10 @@ class FDDLClassifier(ClassifierMixin, BaseEstimator):
 
         with precision_of(signals[0]):
             learner, key = self._learner(), key_from(rng)
-            # A view that no row has keeps one row, unlabelled, to give its state a shape.
-            rows = [np.flatnonzero(has) if has.any() else np.zeros(1, int) for has in present.T]
+            rows = [_padded(np.flatnonzero(has)) for has in present.T]
 
             def learn(labels: np.ndarray) -> Any:
-                own = [np.where(has, labels, -1)[kept] for has, kept in zip(present.T, rows, strict=True)]
+                own = [np.where(kept < 0, -1, labels[kept]) for kept in rows]
                 X, mask = _take(signals, rows), _take(masks, rows)
                 return fit(
                     learner, learner.init(key, X, own, mask), X, labels=own, mask=mask, key=key, steps=self.n_iter_
@@ -96,8 +95,10 @@ class FDDLClassifier(ClassifierMixin, BaseEstimator):
                 folds[np.lexsort((rng.permutation(len(y)), labels))] = np.arange(len(y)) % _FOLDS
                 for held in (folds == fold for fold in np.unique(folds)):
                     state, _ = learn(np.where(held, -1, labels))
-                    parts = [held] * len(views)
-                    errors[held] = learner.view_errors(state, _take(signals, parts), present[held], _take(masks, parts))
+                    kept = _padded(np.flatnonzero(held))
+                    parts = [kept] * len(views)
+                    found = learner.view_errors(state, _take(signals, parts), present[kept], _take(masks, parts))
+                    errors[held] = np.asarray(found)[kept >= 0]
                 self.view_weights_, self.intercept_ = _calibrate(errors, labels)
         return self
 
@@ -119,8 +120,11 @@ class FDDLClassifier(ClassifierMixin, BaseEstimator):
         check_is_fitted(self)
         views, present = self._checked(X, reset=False)
         signals, masks = self._signals([view.astype(self.state_.views[0].dictionary.dtype) for view in views])
+        kept = _padded(np.arange(len(present)))
+        signals, masks = (_take(arrays, [kept] * len(views)) for arrays in (signals, masks))
         with precision_of(signals[0]):
-            errors = np.asarray(self._learner().class_errors(self.state_, signals, present, masks, self.view_weights_))
+            padded = self._learner().class_errors(self.state_, signals, present[kept], masks, self.view_weights_)
+        errors = np.asarray(padded)[kept >= 0]
         if len(blind := np.flatnonzero(np.isinf(errors).all(1))):
             raise ValueError(f"{_name_row(X, blind[0])} of X has only views that no training row had")
         return self.intercept_ - errors
@@ -208,8 +212,16 @@ class MixedRateClassifier(FDDLClassifier):
         return np.split(table, ends[:-1], axis=1)
 
 
+def _padded(rows: np.ndarray) -> np.ndarray:
+    return np.pad(rows, (0, round_size(len(rows)) - len(rows)), constant_values=-1)
+
+
 def _take(arrays: list[Any], rows: list[np.ndarray]) -> list[Any]:
-    return [None if array is None else array[kept] for array, kept in zip(arrays, rows, strict=True)]
+    """Some rows of each array, with zeros for row -1."""
+    return [
+        None if array is None else np.where(kept[:, None] < 0, array.dtype.type(0), array[kept])
+        for array, kept in zip(arrays, rows, strict=True)
+    ]
 
 
 def _name_row(X: Any, position: int) -> str:

@@ -17,5 +17,11 @@ def precision_of(X: np.ndarray) -> Any:
     return jax.enable_x64(X.dtype == np.float64)
 
 
+def round_size(count: int) -> int:
+    """A size to pad to, so that folds and other nearly equal data sets share their compiled code."""
+    grain = max(128, 1 << max(count.bit_length() - 3, 0))
+    return max(-(-count // grain), 1) * grain
+
+
 def to_numpy(tree: Any) -> Any:
     return jax.tree.map(np.array, tree)

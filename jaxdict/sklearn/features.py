@@ -3,6 +3,8 @@
 import numpy as np
 from sklearn.preprocessing import normalize
 
+from .common import round_size
+
 _SPARSE_SHARE = 0.7  # A view with more zeros than this holds counts or flags, and is not centred.
 _NARROW = 200  # Classes overlap as subspaces in fewer features than this, so such a view is lifted.
 _KERNEL_SHARPNESS = 0.4  # Over the mean squared difference of standardised features.
@@ -30,7 +32,8 @@ class ViewFeatures:
             fullest = shuffled[np.argsort(np.isnan(shuffled).sum(1), kind="stable")[:landmarks]]
             self.landmarks = self._standardised(fullest)
             spectrum, vectors = np.linalg.eigh(self._kernel(self.landmarks, np.ones_like(self.landmarks, bool)))
-            self.whitener = vectors / np.sqrt(np.maximum(spectrum, 0) + _KERNEL_RIDGE)
+            whitener = vectors / np.sqrt(np.maximum(spectrum, 0) + _KERNEL_RIDGE)
+            self.whitener = np.pad(whitener, ((0, 0), (0, min(round_size(len(fullest)), landmarks) - len(fullest))))
 
     def __call__(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
         """The signals, which are zero where the view is absent, and their mask if they need one."""
