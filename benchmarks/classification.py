@@ -66,7 +66,9 @@ def fddl(options):
         Contender("dictol", threaded(run_dictol), lambda model: np.mean(model.predict(test.T) - 1 == truth)),
         *ours(lambda: _learn_faces(X, y), lambda state: np.mean(FACES.predict(state, test) == truth)),
     ]
-    race(options, contenders, "accuracy", lambda score, peer: score >= peer)
+    atoms = 38 * 20
+    floor = 10 * atoms * ((FACES.code_steps + 1) * len(X) * atoms + 2 * X.size + 2 * atoms * X.shape[1])
+    race(options, contenders, "accuracy", lambda score, peer: score >= peer, floor=floor)
 
 
 def faces(options):

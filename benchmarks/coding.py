@@ -55,7 +55,7 @@ def _race_omp(options, D, X, sparsity, order_recursive=False, slow_peers=True):
         contenders.append(Contender(name, run, score, len(few) / len(X)))
     # SPAMS's OMP is the order-recursive form, which fits a few per cent better than the plain one.
     slack = 1.0001 if order_recursive else 1.05
-    race(options, contenders, "squared residual", lambda score, peer: score <= slack * peer, len(X))
+    race(options, contenders, "squared residual", lambda score, peer: score <= slack * peer, len(X), len(X) * D.size)
 
 
 def omp(options):
@@ -118,7 +118,7 @@ def lasso(options):
         *ours(lambda: jd.encode(jd.Lasso(0.15), D, X), lambda codes: score(_head(codes))),
         Contender("scikit-learn", threaded(run_sklearn), score, len(few) / len(X)),
     ]
-    race(options, contenders, "mean relative gap", lambda score, _: score <= 1e-5, len(X))
+    race(options, contenders, "mean relative gap", lambda score, _: score <= 1e-5, len(X), len(X) * D.size)
 
 
 def _bayes_in_numpy(D, x, noise_std, steps, fixed_point):
@@ -148,7 +148,8 @@ def _race_bayes(options, rule):
         Contender("NumPy loop", loop, score, len(few) / len(X)),
         *ours(lambda: jd.encode(jd.SparseBayes(0.02, steps=10, rule=rule), D, X), lambda codes: score(codes.values)),
     ]
-    race(options, contenders, "squared residual", lambda score, peer: abs(score / peer - 1) < 0.01, len(X))
+    floor = len(X) * 11 * D.size * 64  # Forming each covariance, and whitening the atoms by it.
+    race(options, contenders, "squared residual", lambda score, peer: abs(score / peer - 1) < 0.01, len(X), floor)
 
 
 def bayes(options):

@@ -1,6 +1,7 @@
 """Times contenders in turns, and checks each one's answer before trusting its time."""
 
 import dataclasses
+import functools
 import os
 import re
 import statistics
@@ -83,10 +84,19 @@ def print_table(header, rows):
         print("| " + " | ".join(map(str, cells)) + " |", flush=True)
 
 
-def race(options, contenders, score_name, acceptable, items=None):
+@functools.cache
+def peak_rate():
+    """Multiply-adds a second in a large float32 matrix product."""
+    matrix = jax.numpy.ones((2048, 2048))
+    product = jax.jit(lambda matrix: jax.numpy.matmul(matrix, matrix, precision="highest"))
+    return 2048**3 / min(timed(lambda: product(matrix))[0] for _ in range(8))
+
+
+def race(options, contenders, score_name, acceptable, items=None, floor=None):
     """Prints medians of alternating warm runs. The first contender is the peer that ratios refer to.
 
-    `acceptable(score, peer_score)` says whether an answer is good enough for its time to count.
+    `acceptable(score, peer_score)` says whether an answer is good enough for its time to count. `floor` is the
+    number of multiply-adds in the products that the method cannot avoid.
     """
     contenders = [contender for contender in contenders if contender.name not in options.skip]
     first_calls, times = [], [[] for _ in contenders]
@@ -101,13 +111,14 @@ def race(options, contenders, score_name, acceptable, items=None):
                 record.append(timed(contender.run)[0])
     medians = [statistics.median(record) / c.share for c, record in zip(contenders, times, strict=True)]
     print_table(
-        ["", "seconds", "signals/s", f"× {contenders[0].name}", "first call, s", "its peak, MB", score_name],
+        ["", "seconds", "signals/s", f"× {contenders[0].name}", "× floor", "first call, s", "peak, MB", score_name],
         [
             [
                 contender.name,
                 f"{median:.3g}",
                 f"{items / median:,.0f}" if items else "",
                 f"{medians[0] / median:.3g}" if acceptable(score, first_calls[0][2]) else "WRONG ANSWER",
+                f"{median * peak_rate() / floor:.3g}" if floor else "",
                 f"{first:.2f}",
                 f"{peak:.0f}",
                 f"{score:.5g}",

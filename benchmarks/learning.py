@@ -32,7 +32,7 @@ def ksvd(options):
         Contender("dictlearn", threaded(run_dictlearn), score),
         *ours(lambda: jd.fit(learner, learner.init(start), X, key=KEY, steps=10)[0].dictionary, score),
     ]
-    race(options, contenders, "relative error", lambda score, peer: score <= 1.001 * peer)
+    race(options, contenders, "relative error", lambda score, peer: score <= 1.001 * peer, floor=10 * X.size * 256)
 
 
 def online(options):
@@ -60,7 +60,8 @@ def online(options):
         state, needed = jd.fit(learner, state, X, key=KEY, steps=5, batch_size=512)[0], needed + 5
     print(f"jaxdict needs {needed} batches\n")
     contenders = [Contender("SPAMS", lambda: run_spams(budget), score), *ours(lambda: run_ours(needed), score)]
-    race(options, contenders, "held-out objective", lambda score, peer: score <= peer * 1.0002)
+    floor = needed * 512 * start.size
+    race(options, contenders, "held-out objective", lambda score, peer: score <= peer * 1.0002, floor=floor)
 
     curves = {"SPAMS": [], "jaxdict": []}
     for steps in (5, 10, 25, 50, 100, 200, 400):

@@ -30,7 +30,9 @@ def denoise(options):
         return jd.metrics.psnr(clean, restored, 255)
 
     contenders = [Contender("bm3d", threaded(lambda: bm3d.bm3d(noisy, 25)), score)]
-    race(options, contenders + ours(lambda: jd.denoise(noisy, 25, key=KEY), score), "PSNR", lambda a, b: a > b - 1)
+    contenders += ours(lambda: jd.denoise(noisy, 25, key=KEY), score)
+    floor = (20 * 16384 + clean.size) * 256 * 64  # Every patch that is coded, times the dictionary.
+    race(options, contenders, "PSNR", lambda score, peer: score > peer - 1, floor=floor)
 
 
 def denoise_quality(options):

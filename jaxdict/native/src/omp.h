@@ -41,6 +41,11 @@ class Omp {
     if (next_ < 0) return false;
     const T correlation = signal_->correlations[next_], pivot = support_.pivot(next_);
     if (!above_noise(correlation, signal_->energy) || !support_.independent(pivot, fitted_)) return false;
+    if (!Positive && is_last(correlation * correlation / pivot)) {
+      energy_ -= support_.add_last(next_, pivot, correlation);
+      reached_ = within_limit();
+      return false;
+    }
     Ranking ranking{distances_, {}};
     energy_ -= support_.add(next_, signal_->gram_row(next_), pivot, correlation, ranking);
     next_ = Positive && drop_negative() ? best_atom() : ranking.best.position(signal_->atoms);
@@ -78,10 +83,18 @@ class Omp {
     return ranking.best.position(task_.atoms);
   }
 
-  // The running energy has lost digits to cancellation, so close calls go to the residual itself.
+  // The running energy loses digits to cancellation.
+  T energy_error() const { return 256 * kEpsilon<T> * signal_->energy; }
+
+  // Whether the search is sure to end with an atom that lowers the energy by `fall`.
+  bool is_last(T fall) const {
+    return support_.size() + 1 == task_.sparsity || (limit_ > 0 && energy_ - fall + 2 * energy_error() < limit_ * limit_);
+  }
+
+  // Close calls go to the residual itself.
   bool within_limit() {
     if (!(limit_ > 0)) return false;
-    if (std::abs(energy_ - limit_ * limit_) < 256 * kEpsilon<T> * signal_->energy) {
+    if (std::abs(energy_ - limit_ * limit_) < energy_error()) {
       support_.coefficients(fitted_);
       const T* residual = signal_->residual(support_.atoms(), fitted_, support_.size());
       energy_ = dot(residual, residual, task_.features);

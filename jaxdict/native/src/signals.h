@@ -147,7 +147,8 @@ void for_each_signal(const CodingTask<T>& task, Queue& queue, Solver (&solvers)[
           correlations[k] *= stretch[k];
         }
       }
-      for (Index row = 0; row < rows; row += Count) solve_in_turns(solvers, tile + row, std::min(Count, rows - row));
+      const Index together = width <= 512 ? Count : 1;  // Wider ones would push each other out of the cache.
+      for (Index row = 0; row < rows; row += together) solve_in_turns(solvers, tile + row, std::min(together, rows - row));
     }
   }
 }

@@ -59,7 +59,7 @@ class Support {
   // `ranking` while still in a register. Returns the fall in the squared residual.
   template <class Ranking>
   T add(Index atom, const T* gram_row, T pivot, T excess, Ranking& ranking) {
-    constexpr Index kBlock = 4;
+    constexpr Index kBlock = std::min<Index>(8, kPanel / kLanes<T>);  // Enough sums to hide their latency.
     const Index size = size_, stride = stride_, width = width_;
     const T inverse_pivot = 1 / std::sqrt(pivot), projection = excess * inverse_pivot;
     const T* overlaps = overlaps_;
@@ -83,10 +83,15 @@ class Support {
     }
     ranking = local;
     rows[size * stride + atom] = pivot * inverse_pivot;
-    atoms_[size] = atom;
-    projections_[size] = projection;
-    inverse_pivots_[size] = inverse_pivot;
-    ++size_;
+    return add_last(atom, pivot, excess);
+  }
+
+  // As `add`, but without the work on correlations and rows: only `coefficients` may follow.
+  T add_last(Index atom, T pivot, T excess) {
+    const T inverse_pivot = 1 / std::sqrt(pivot), projection = excess * inverse_pivot;
+    atoms_[size_] = atom;
+    projections_[size_] = projection;
+    inverse_pivots_[size_++] = inverse_pivot;
     return projection * projection;
   }
 
