@@ -1,22 +1,27 @@
 // Turns a signal and its mask into a problem over unit atoms: correlations, and Gram rows on demand.
 
-// out (Rows × width) = left (Rows × features) times the transposed atoms, or times their squares.
-template <Index Rows, bool Squared = false, class T>
-void multiply_panels(const T* left, const T* panels, Index features, Index width, T* out) {
-  constexpr Index kColumns = Rows == 1 || kRegisters == 32 ? 4 : 2, kStep = kColumns * kLanes<T>;
+// out (rows × width) = left (rows × features) times the transposed atoms, or times their squares.
+// `rows` is rounded up to whole tiles, which all use a strip of a panel while it is in the cache.
+template <Index Tile, bool Squared = false, class T>
+void multiply_panels(const T* left, Index rows, const T* panels, Index features, Index width, T* out) {
+  constexpr Index kColumns = Tile == 1 || kRegisters == 32 ? 4 : 2, kStep = kColumns * kLanes<T>;
   for (Index first = 0; first < width; first += kStep) {
-    const T* panel = panels + first / kPanel * features * kPanel + first % kPanel;
-    Vector<T> sums[Rows][kColumns] = {};
-    for (Index feature = 0; feature < features; ++feature, panel += kPanel) {
-      for (Index column = 0; column < kColumns; ++column) {
-        Vector<T> entries = load(panel + column * kLanes<T>);
-        if (Squared) entries *= entries;
-        for (Index row = 0; row < Rows; ++row) sums[row][column] += left[row * features + feature] * entries;
+    for (Index top = 0; top < rows; top += Tile) {
+      const T* panel = panels + first / kPanel * features * kPanel + first % kPanel;
+      const T* tile = left + top * features;
+      Vector<T> sums[Tile][kColumns] = {};
+#pragma GCC unroll 2
+      for (Index feature = 0; feature < features; ++feature, panel += kPanel) {
+        for (Index column = 0; column < kColumns; ++column) {
+          Vector<T> entries = load(panel + column * kLanes<T>);
+          if (Squared) entries *= entries;
+          for (Index row = 0; row < Tile; ++row) sums[row][column] += tile[row * features + feature] * entries;
+        }
       }
-    }
-    for (Index row = 0; row < Rows; ++row) {
-      for (Index column = 0; column < kColumns; ++column) {
-        store(out + row * width + first + column * kLanes<T>, sums[row][column]);
+      for (Index row = 0; row < Tile; ++row) {
+        for (Index column = 0; column < kColumns; ++column) {
+          store(out + (top + row) * width + first + column * kLanes<T>, sums[row][column]);
+        }
       }
     }
   }
@@ -41,7 +46,7 @@ struct Signal {
 
   // Products of every atom with `vector`, which must be 0 where the signal is missing.
   void correlate(const T* vector, T* out) const {
-    multiply_panels<1>(vector, panels, features, width, out);
+    multiply_panels<1>(vector, 1, panels, features, width, out);
     for (Index k = 0; stretch && k < width; ++k) out[k] *= stretch[k];
   }
 
@@ -100,13 +105,13 @@ void solve_in_turns(Solver (&solvers)[Count], const Signal<T>* signals, Index co
 template <class T, class Solver, Index Count>
 void for_each_signal(const CodingTask<T>& task, Queue& queue, Solver (&solvers)[Count]) {
   const Index features = task.features, width = task.width;
-  Scratch<T> entries(kTile * features), observed(kTile * features), feature_scratch(features);
-  Scratch<T> correlations(kTile * width), stretch(kTile * width), row_scratch(width);
-  std::fill_n(entries.data(), kTile * features, T(0));
-  std::fill_n(observed.data(), kTile * features, T(0));
-  Signal<T> tile[kTile];
-  for (Index row = 0; row < kTile; ++row) {
-    Signal<T>& signal = tile[row];
+  Scratch<T> entries(kGroup * features), observed(kGroup * features), feature_scratch(features);
+  Scratch<T> correlations(kGroup * width), stretch(kGroup * width), row_scratch(width);
+  std::fill_n(entries.data(), kGroup * features, T(0));
+  std::fill_n(observed.data(), kGroup * features, T(0));
+  Signal<T> group[kGroup];
+  for (Index row = 0; row < kGroup; ++row) {
+    Signal<T>& signal = group[row];
     signal.atoms = task.atoms;
     signal.features = features;
     signal.width = width;
@@ -122,8 +127,8 @@ void for_each_signal(const CodingTask<T>& task, Queue& queue, Solver (&solvers)[
     while (item < end) {
       const T* panels = task.panels[item];
       Index rows = 0;
-      for (; rows < kTile && item < end && task.panels[item] == panels; ++rows, ++item) {
-        Signal<T>& signal = tile[rows];
+      for (; rows < kGroup && item < end && task.panels[item] == panels; ++rows, ++item) {
+        Signal<T>& signal = group[rows];
         signal.item = item;
         signal.panels = panels;
         signal.unit = task.unit[item];
@@ -138,9 +143,9 @@ void for_each_signal(const CodingTask<T>& task, Queue& queue, Solver (&solvers)[
         }
         measure(signal, copy);
       }
-      multiply_panels<kTile>(entries.data(), panels, features, width, correlations.data());
+      multiply_panels<kTile>(entries.data(), rows, panels, features, width, correlations.data());
       if (task.mask) {
-        multiply_panels<kTile, true>(observed.data(), panels, features, width, stretch.data());
+        multiply_panels<kTile, true>(observed.data(), rows, panels, features, width, stretch.data());
         for (Index k = 0; k < rows * width; ++k) {
           // What is left of an atom that lies in the missing entries is rounding error.
           stretch[k] = T(stretch[k] > kEpsilon<T> * kEpsilon<T>) / std::sqrt(stretch[k] + std::numeric_limits<T>::min());
@@ -148,7 +153,7 @@ void for_each_signal(const CodingTask<T>& task, Queue& queue, Solver (&solvers)[
         }
       }
       const Index together = width <= 512 ? Count : 1;  // Wider ones would push each other out of the cache.
-      for (Index row = 0; row < rows; row += together) solve_in_turns(solvers, tile + row, std::min(together, rows - row));
+      for (Index row = 0; row < rows; row += together) solve_in_turns(solvers, group + row, std::min(together, rows - row));
     }
   }
 }

@@ -9,6 +9,7 @@ namespace jaxdict {
 
 constexpr Index kPanel = 64;  // Atoms in a panel. Rows over the atoms are padded to whole panels.
 constexpr Index kTile = 6;    // Signals multiplied by a panel at once; 6 × 4 sums fill the registers.
+constexpr Index kGroup = 4 * kTile;  // Signals that share one pass over the dictionary.
 
 enum Status : std::int32_t { kOk = 0, kNotConverged = 1, kNonFinite = 2 };  // As in codes.py.
 
@@ -26,7 +27,7 @@ struct CodingTask {
   Operand<const std::uint8_t> mask;  // Optional.
   Operand<std::int32_t> status;
 
-  Index grain() const { return kTile * std::clamp<Index>((1 << 17) / (width * features), 1, 8); }
+  Index grain() const { return count < 16 * kGroup ? kTile : width * features > 1 << 14 ? kGroup : 2 * kGroup; }
 
  protected:
   Items read(Buffers& buffers) {
