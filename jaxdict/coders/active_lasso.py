@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
@@ -13,12 +14,15 @@ from ..linalg import argmax, epsilon, squared_norm, take
 from .active_set import ActiveSet
 from .problem import Problem, at_slots, select_rows
 from .proximal_lasso import Penalty
+from .selection import widen
 
 _FIRST_SLOTS = 20
 
 
 class _Search(NamedTuple):
     active: ActiveSet
+    thresholds: Float[Array, "slots n"]  # The l1 penalty of each slot's atom, kept because gathering it is slow.
+    ridges: Float[Array, "slots n"]
     settled: Bool[Array, " n"]  # The last step reached the minimum over the active set.
     running: Bool[Array, " n"]
     steps: Int[Array, ""]
@@ -50,12 +54,14 @@ def search_active_set(
             state = lax.while_loop(lambda state: going(state) & (state.steps < end), step, state)
             return state if spare else state._replace(active=state.active.rebuilt(project, going(state)))
 
-        state = state._replace(active=state.active.widened(slots))
+        widened = state.active.widened(slots), widen(state.thresholds, slots, 0), widen(state.ridges, slots, 0)
+        state = _Search(*widened, *state[3:])
         state = lap(state) if spare else lax.while_loop(going, lap, state)
         return state, scatter(state.active.values.T, state.active.indices.T, n_atoms)
 
     everyone = jnp.ones_like(problem.finite)
-    start = _Search(ActiveSet.empty(problem.scale), everyone, everyone, jnp.zeros((), jnp.int32))
+    empty = ActiveSet.empty(problem.scale)
+    start = _Search(empty, empty.values, empty.values, everyone, everyone, jnp.zeros((), jnp.int32))
     group = count // 16
     if slots <= _FIRST_SLOTS or group < 16:
         return run(problem, penalty, start, slots, 0)[1]
@@ -64,12 +70,7 @@ def search_active_set(
 
     def finish_group(number: Array, values: Array) -> Array:
         rows = lax.dynamic_slice_in_dim(queue, number * group, group)
-        state = _Search(
-            ActiveSet(*(leaf[..., rows] for leaf in first.active)),
-            first.settled[rows],
-            first.running[rows],
-            first.steps,
-        )
+        state = jax.tree.map(lambda leaf: leaf[..., rows] if leaf.ndim else leaf, first)
         penalties = penalty._replace(l1=penalty.l1[rows], l2=select_rows(penalty.l2, rows))
         return values.at[rows].set(run(problem.select(rows), penalties, state, slots, 0)[1])
 
@@ -102,11 +103,13 @@ def _step(
     outside = (jnp.where(active.indices == chosen[None], jnp.abs(active.signs), 0)).max(0) == 0
     entering = state.running & state.settled & violated & outside & ~active.full()
 
+    free = active.signs == 0
+    thresholds = jnp.where(free, threshold[None], state.thresholds)
+    ridges = jnp.where(free, at_slots(penalty.l2, chosen[:, None]).T, state.ridges)
     active = active.admit(chosen, jnp.where(entering, jnp.sign(correlation), 0), *project(active, chosen))
 
-    thresholds = active.read(penalty.l1)
-    slopes = active.read(correlations) - active.read(penalty.l2) * active.values - active.signs * thresholds
+    slopes = active.read(correlations) - ridges * active.values - active.signs * thresholds
     slopes = jnp.where(active.signs != 0, slopes, 0)
     running = state.running & (violated | ((jnp.abs(slopes) - tolerance / 4 * thresholds).max(0) > noise))
     active, dropped = active.advance(jnp.where(running[None], slopes, 0))
-    return _Search(active, ~dropped, running, state.steps + 1)
+    return _Search(active, thresholds, ridges, ~dropped, running, state.steps + 1)

@@ -37,7 +37,8 @@ def pursue(problem: Problem, sparsity: int, max_residual: Array, order_recursive
         chosen = best_atoms(correlations, state.distances)
         atoms = problem.atoms(chosen)
         overlaps = (state.directions.conj() * atoms[None]).sum(-1, keepdims=True)
-        direction = atoms - (overlaps * state.directions).sum(0)
+        # On a CPU, XLA runs this loop faster than the same sum as a product or a reduction.
+        direction = lax.fori_loop(0, len(overlaps), lambda i, v: v - overlaps[i] * state.directions[i], atoms, unroll=8)
         slot = (jnp.arange(len(overlaps)) == state.size)[None]
         recipe = slot - (overlaps * state.recipes).sum(0)
         pivots = squared_norm(direction)
@@ -105,15 +106,19 @@ def pursue_with_gram(problem: Problem, gram: Array, sparsity: int, order_recursi
         for overlap, earlier in zip(overlaps, rows, strict=True):
             row -= overlap[:, None] * earlier
         row, projection = row * inverse[:, None], correlation * inverse
-        # Without barriers, XLA computes these again for each of their users.
-        row, correlations = lax.optimization_barrier((row, correlations - projection[:, None] * row))
+        row = lax.optimization_barrier(row)  # Otherwise XLA computes it again for each of its users.
+        correlations -= projection[:, None] * row
         distances = None if distances is None else distances - abs_squared(row)
         rows.append(row)
-        steps.append((chosen, overlaps, inverse, projection))
+        steps.append(
+            (chosen, overlaps + [jnp.zeros_like(projection)] * (sparsity - len(overlaps)), inverse, projection)
+        )
 
-    indices, factor, inverses, values = map(list, zip(*steps, strict=True))
-    for slot in reversed(range(sparsity)):
-        values[slot] *= inverses[slot]
-        for earlier_slot, overlap in enumerate(factor[slot]):
-            values[earlier_slot] -= overlap * values[slot]
-    return problem.codes(lax.optimization_barrier(jnp.stack(values, 1)), jnp.stack(indices, 1), jnp.ones_like(running))
+    indices, factor, inverses, projections = map(jnp.array, zip(*steps, strict=True))
+
+    def substitute(done: Array, values: Array) -> Array:
+        slot = sparsity - 1 - done
+        return values - factor[slot] * (values[slot] * inverses[slot])[None]
+
+    values = lax.fori_loop(0, sparsity, substitute, projections) * inverses
+    return problem.codes(values.T, indices.T, jnp.ones_like(running))
