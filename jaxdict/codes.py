@@ -7,11 +7,12 @@ import math
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Inexact, Int
 
 from .checks import Data, as_matrix, working_dtype
 from .chunks import chunk_entries, scan_chunks
-from .linalg import einsum, matmul
+from .linalg import gather, matmul
 from .memory import require_room
 from .sharding import Layout, by_rows
 
@@ -110,14 +111,18 @@ def combine(values: Array, indices: Array | None, dictionary: Array) -> Array:
         return matmul(values, dictionary)
     *leading, slots = values.shape
     n_atoms, features = dictionary.shape
-    # A matrix product does about 32 multiplications in the time that a gather moves one number.
-    through_dense = n_atoms <= 32 * slots
+    # A matrix product does about 6 multiplications in the time that a gather adds one number.
+    through_dense = n_atoms <= 6 * slots
 
     def decode(values: Array, indices: Array) -> Array:
         if through_dense:
             return matmul(scatter(values, indices, n_atoms), dictionary)
-        return einsum("ns,nsf->nf", values, dictionary[indices])
+
+        def term(slot: Array | int) -> Array:
+            return values.T[slot][:, None] * gather(dictionary, indices.T[slot])
+
+        return lax.fori_loop(1, slots, lambda slot, total: total + term(slot), term(0), unroll=20)
 
     rows = (array.reshape(math.prod(leading), slots) for array in (values, indices))
-    size = max(chunk_entries() // (n_atoms if through_dense else slots * features), 1)
+    size = max(chunk_entries() // (n_atoms if through_dense else features), 1)
     return scan_chunks(decode, *rows, size=size).reshape(*leading, features)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from ..linalg import gather
 from .selection import widen
 
 
@@ -41,7 +42,7 @@ class ActiveSet(NamedTuple):
     def read(self, table: Float[Array, "rows atoms"], rows: Int[Array, " n"] | None = None) -> Float[Array, "slots n"]:
         """The entries at the slots' atoms, from each signal's own row or from the given one."""
         rows = jnp.arange(self.indices.shape[1], dtype=jnp.int32) % len(table) if rows is None else rows
-        return table.ravel().at[rows[None] * table.shape[1] + self.indices].get(mode="promise_in_bounds")
+        return gather(table.ravel(), rows[None] * table.shape[1] + self.indices)
 
     def solve(self, right: Float[Array, "slots n"]) -> Float[Array, "slots n"]:
         def add(slot: Array, total: Array) -> Array:

@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool, Float, Inexact, Int
 
 from ..chunks import map_chunks
 from ..codes import Codes, Status, combine
-from ..linalg import abs_squared, adjoint, binary_scale, divide_or_zero, epsilon, matmul, normalise, take
+from ..linalg import abs_squared, adjoint, binary_scale, divide_or_zero, epsilon, gather, matmul, normalise, take
 
 Result = TypeVar("Result")
 
@@ -35,7 +35,7 @@ class Problem(NamedTuple):
         return products if self.stretch is None else products * self.stretch
 
     def atoms(self, indices: Int[Array, " n"]) -> Inexact[Array, "n features"]:
-        atoms = self.unit.at[indices].get(mode="promise_in_bounds")
+        atoms = gather(self.unit, indices)
         return (
             self.observe(atoms) if self.stretch is None else self.observe(atoms) * take(self.stretch, indices)[:, None]
         )

@@ -10,7 +10,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Inexact, Int
 
 from ..codes import Codes
-from ..linalg import abs_squared, squared_norm, take
+from ..linalg import abs_squared, gather, squared_norm, take
 from .problem import Problem
 from .selection import above_noise, best_atoms, capacities, in_stages, independent, widen
 
@@ -102,7 +102,7 @@ def pursue_with_gram(problem: Problem, gram: Array, sparsity: int, order_recursi
         pivots = jnp.ones_like(energy) - sum(map(abs_squared, overlaps))
         running &= independent(pivots) & above_noise(correlation, energy)
         inverse = jnp.where(running, lax.rsqrt(pivots), 0)
-        row = gram.at[chosen].get(mode="promise_in_bounds")
+        row = gather(gram, chosen)
         for overlap, earlier in zip(overlaps, rows, strict=True):
             row -= overlap[:, None] * earlier
         row, projection = row * inverse[:, None], correlation * inverse
