@@ -1,7 +1,6 @@
 """Times contenders in turns, and checks each one's answer before trusting its time."""
 
 import dataclasses
-import functools
 import os
 import re
 import statistics
@@ -84,12 +83,10 @@ def print_table(header, rows):
         print("| " + " | ".join(map(str, cells)) + " |", flush=True)
 
 
-@functools.cache
-def peak_rate():
-    """Multiply-adds a second in a large float32 matrix product."""
+def product_rate():
+    """Multiply-adds a second in a large float32 matrix product, as the machine is now."""
     matrix = jax.numpy.ones((2048, 2048))
-    product = jax.jit(lambda matrix: jax.numpy.matmul(matrix, matrix, precision="highest"))
-    return 2048**3 / min(timed(lambda: product(matrix))[0] for _ in range(8))
+    return 2048**3 / timed(lambda: jax.numpy.matmul(matrix, matrix, precision="highest"))[0]
 
 
 def race(options, contenders, score_name, acceptable, items=None, floor=None):
@@ -99,13 +96,14 @@ def race(options, contenders, score_name, acceptable, items=None, floor=None):
     number of multiply-adds in the products that the method cannot avoid.
     """
     contenders = [contender for contender in contenders if contender.name not in options.skip]
-    first_calls, times = [], [[] for _ in contenders]
+    first_calls, times, rates = [], [[] for _ in contenders], []
     for contender in contenders:
         Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
         before = resident_megabytes("VmRSS")
         seconds, result = timed(contender.run)
         first_calls.append((seconds, resident_megabytes() - before, contender.score(result)))
     for _ in range(options.repeats):
+        rates.append(product_rate())
         for contender, record in zip(contenders, times, strict=True):
             if sum(record) < 10:
                 record.append(timed(contender.run)[0])
@@ -118,7 +116,7 @@ def race(options, contenders, score_name, acceptable, items=None, floor=None):
                 f"{median:.3g}",
                 f"{items / median:,.0f}" if items else "",
                 f"{medians[0] / median:.3g}" if acceptable(score, first_calls[0][2]) else "WRONG ANSWER",
-                f"{median * peak_rate() / floor:.3g}" if floor else "",
+                f"{median * statistics.median(rates) / floor:.3g}" if floor else "",
                 f"{first:.2f}",
                 f"{peak:.0f}",
                 f"{score:.5g}",

@@ -81,7 +81,7 @@ def square_repeatedly(
 
 
 def gather(table: Array, indices: Int[Array, "..."]) -> Array:
-    """`table[indices]`, for indices known to be in range. With no checks, XLA fuses it into its users."""
+    """`table[indices]`, for indices known to be in range. The checks would keep it from vectorising."""
     return table.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 

@@ -11,6 +11,7 @@ from jax import lax
 from jaxtyping import Array, PRNGKeyArray
 
 from ..checks import as_count, as_key, require_instance
+from ..linalg import gather
 from ..progress import report
 from ..sharding import Layout, Shards
 from ..shuffle import shuffled
@@ -129,4 +130,4 @@ def _minibatch(data: Batch, key: PRNGKeyArray, step: Array, size: int) -> Batch:
     rows = run * length + shuffled(
         jax.random.fold_in(key, epoch), positions % length, length, run + runs * data.shards.index
     )
-    return dataclasses.replace(jax.tree.map(lambda leaf: leaf[rows], data), present=positions < length)
+    return dataclasses.replace(jax.tree.map(lambda leaf: gather(leaf, rows), data), present=positions < length)

@@ -17,6 +17,7 @@ from ..linalg import (
     abs_squared,
     divide_or_zero,
     epsilon,
+    gather,
     normalise_or,
     square_repeatedly,
     squared_norm,
@@ -170,31 +171,34 @@ def _sweep(
 
     def update_atom(residuals: Array, run: tuple[Array, Array, Array]) -> tuple[Array, Array]:
         atom, start, end = run
-        blocks = (end - start + block - 1) // block
 
-        def gather(number: Array | int, residuals: Array) -> tuple[Array, _Users]:
+        def read(number: Array | int, residuals: Array) -> tuple[Array, _Users]:
             entries = lax.dynamic_slice_in_dim(order, start + number * block, block)
             inside = (start + number * block + jnp.arange(block) < end)[:, None]
             rows = entries // slots
-            shares, lacking = jnp.where(inside, values.ravel()[entries, None], 0), jnp.where(inside, residuals[rows], 0)
-            return jnp.where(inside[:, 0], rows, count), _Users.of(
-                shares, lacking, None if mask is None else mask[rows], atom
-            )
+            shares, lacking = gather(values.ravel(), entries)[:, None] * inside, gather(residuals, rows) * inside
+            observed = None if mask is None else gather(mask, rows)
+            return jnp.where(inside[:, 0], rows, count), _Users.of(shares, lacking, observed, atom)
+
+        def over_blocks(visit: Callable[[Array, Any], Any], carry: Any) -> Any:
+            # Under `vmap`, a loop of one length for all saves copying the residuals at every turn.
+            def going(state: tuple[Array, Any]) -> Array:
+                return anywhere(start + state[0] * block < end)
+
+            return lax.while_loop(going, lambda state: (state[0] + 1, visit(*state)), (jnp.int32(0), carry))[1]
 
         def total(function: Callable[[_Users], Any]) -> Any:
             def add(number: Array, sums: Any) -> Any:
-                return jax.tree.map(jnp.add, sums, function(gather(number, residuals)[1]))
+                return jax.tree.map(jnp.add, sums, function(read(number, residuals)[1]))
 
-            return shards.sum(
-                lax.fori_loop(0, blocks, add, jax.tree.map(jnp.zeros_like, function(gather(0, residuals)[1])))
-            )
+            return shards.sum(over_blocks(add, jax.tree.map(jnp.zeros_like, function(read(0, residuals)[1]))))
 
         fitted = _fit_atom(atom, total, exact, mask is not None)
 
         def apply(number: Array, residuals: Array) -> Array:
-            rows, users = gather(number, residuals)
+            rows, users = read(number, residuals)
             return residuals.at[rows].set(users.residuals(fitted, refit), mode="drop")
 
-        return lax.fori_loop(0, blocks, apply, residuals), fitted
+        return over_blocks(apply, residuals), fitted
 
     return lax.scan(update_atom, residuals, (dictionary, starts[:-1], starts[1:]))[1]
