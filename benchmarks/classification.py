@@ -56,6 +56,7 @@ def fddl(options):
     from dictol.LRSDL import LRSDL
 
     X, y, test, truth = _face_split(options, 0)
+    X, y = np.tile(X, (options.size(1), 1)), np.tile(y, options.size(1))
 
     def run_dictol():  # Without shared atoms, LRSDL is FDDL. Its classes count from 1.
         model = LRSDL(lambd=0.001, lambd2=0.01, k=20, k0=0)
