@@ -10,12 +10,15 @@ void multiply_panels(const T* left, Index rows, const T* panels, Index features,
       const T* panel = panels + first / kPanel * features * kPanel + first % kPanel;
       const T* tile = left + top * features;
       Vector<T> sums[Tile][kColumns] = {};
-#pragma GCC unroll 2
       for (Index feature = 0; feature < features; ++feature, panel += kPanel) {
+        Vector<T> entries[kColumns];  // Holding these, and not the rows' entries, leaves registers for every sum.
         for (Index column = 0; column < kColumns; ++column) {
-          Vector<T> entries = load(panel + column * kLanes<T>);
-          if (Squared) entries *= entries;
-          for (Index row = 0; row < Tile; ++row) sums[row][column] += tile[row * features + feature] * entries;
+          entries[column] = load(panel + column * kLanes<T>);
+          if (Squared) entries[column] *= entries[column];
+        }
+        for (Index row = 0; row < Tile; ++row) {
+          const T factor = tile[row * features + feature];
+          for (Index column = 0; column < kColumns; ++column) sums[row][column] += factor * entries[column];
         }
       }
       for (Index row = 0; row < Tile; ++row) {
