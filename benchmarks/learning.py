@@ -67,8 +67,8 @@ def online(options):
     for steps in (5, 10, 25, 50, 100, 200, 400):
         run_ours(steps).block_until_ready()
         for name, run in (("SPAMS", run_spams), ("jaxdict", run_ours)):
-            seconds, D = timed(functools.partial(run, steps))
-            curves[name].append((seconds, score(D)))
+            times, results = zip(*(timed(functools.partial(run, steps)) for _ in range(3)), strict=True)
+            curves[name].append((np.median(times), score(results[0])))
     if "scikit-learn" not in options.skip:
         peer, elapsed = MiniBatchDictionaryLearning(256, alpha=0.15, batch_size=512, dict_init=start.copy()), 0
         for step in range(25):

@@ -1,4 +1,4 @@
-"""Refuses, before any work is done, an array that the device cannot hold."""
+"""Large arrays: moves them quickly, and refuses, before any work is done, one that the device cannot hold."""
 
 import functools
 import math
@@ -7,6 +7,8 @@ from typing import Any
 
 import jax
 import numpy as np
+
+_ALIGNMENT = 64
 
 
 class TooLargeError(MemoryError, ValueError):
@@ -18,6 +20,21 @@ def _capacity() -> float:
     if statistics := jax.local_devices()[0].memory_stats():
         return statistics.get("bytes_limit", math.inf)
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else math.inf
+
+
+def aligned(array: Any) -> Any:
+    """A large NumPy array, placed so that JAX's CPU back end uses it as it is.
+
+    JAX would copy it anyway, and several times more slowly: NumPy asks for huge pages, and JAX does not.
+    """
+    if not isinstance(array, np.ndarray) or array.nbytes < 1 << 25 or jax.default_backend() != "cpu":
+        return array
+    if array.flags.c_contiguous and array.ctypes.data % _ALIGNMENT == 0:
+        return array
+    room = np.empty(array.nbytes + _ALIGNMENT, np.uint8)
+    copy = np.ndarray(array.shape, array.dtype, room, -room.ctypes.data % _ALIGNMENT)
+    copy[...] = array
+    return copy
 
 
 def require_room(what: str, shape: tuple[int, ...], dtype: Any, advice: str, copies: int = 1) -> None:

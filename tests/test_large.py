@@ -41,3 +41,10 @@ def test_coding_past_the_limit_of_the_gram_matrix(coder):
 def test_what_cannot_fit_is_refused_with_its_size(call, atoms, advice):
     with pytest.raises(jd.TooLargeError, match=advice):
         jax.eval_shape(call, described(atoms, 4), described(10**7, 4))
+
+
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_large_host_arrays_give_the_same_codes(order):
+    D, X = normal(0, 8, 64), normal(1, 1000, 64)
+    codes = jd.encode(jd.OMP(2), D, np.tile(X, (140, 1)).copy(order))
+    close(codes.values[-1000:], jd.encode(jd.OMP(2), D, X).values)

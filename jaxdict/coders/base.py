@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float, Inexact
 
 from ..checks import Data, as_mask, as_matrix, as_signals, require_instance, working_dtype
 from ..codes import Codes, Status
+from ..memory import aligned
 from ..sharding import Layout, by_rows
 
 Result = TypeVar("Result")
@@ -55,7 +56,7 @@ def encode(coder: Coder, D: Data, X: Data, mask: Data | None = None) -> Codes:
     dictionary, signals, observed = checked_problem(D, X, mask)
     if coder.joint and (layout := Layout.of(signals, signals.ndim - 1)).spec and layout.spec[-1]:
         raise ValueError("X must not have a jointly coded set split over devices; shard a leading axis of sets")
-    return _encode(coder, dictionary, signals, observed)
+    return _encode(coder, dictionary, aligned(signals), observed)
 
 
 def checked_problem(D: Data, X: Data, mask: Data | None) -> tuple[Array, Array, Array | None]:

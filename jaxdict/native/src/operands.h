@@ -1,6 +1,8 @@
 // Checked views of XLA's buffers. Kernels reach memory only through these.
 #pragma once
 
+#include <sys/mman.h>
+
 #include <cstdint>
 #include <initializer_list>
 #include <stdexcept>
@@ -23,6 +25,16 @@ inline Index extent(const ffi::AnyBuffer& buffer, std::size_t from_end) {
   const auto shape = buffer.dimensions();
   require(shape.size() >= from_end, "an operand has too few axes");
   return shape[shape.size() - from_end];
+}
+
+// A large result is fresh memory, and faulting it in by small pages can take as long as computing it.
+inline void prefer_huge_pages([[maybe_unused]] const ffi::AnyBuffer& buffer) {
+#ifdef MADV_HUGEPAGE
+  constexpr std::uintptr_t kPage = 2 << 20;
+  const std::uintptr_t start = reinterpret_cast<std::uintptr_t>(buffer.untyped_data());
+  const std::uintptr_t first = (start + kPage - 1) & ~(kPage - 1), end = (start + buffer.size_bytes()) & ~(kPage - 1);
+  if (buffer.size_bytes() >= 8 * kPage) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
+#endif
 }
 
 // One block of values for each item of work. Items share a block along broadcast axes.
@@ -112,6 +124,7 @@ class Buffers {
   ffi::AnyBuffer result() {
     auto buffer = results_.get<ffi::AnyBuffer>(next_result_++);
     require(buffer.has_value(), "a result is missing");
+    prefer_huge_pages(**buffer);
     return **buffer;
   }
 
