@@ -126,8 +126,8 @@ def as_key(key: Any) -> PRNGKeyArray:
 
 def require_finite(name: str, array: Array, advice: str = "") -> None:
     """Checks values where they can be seen, which is outside compiled code."""
-    if is_visible(array) and not np.isfinite(array).all():
-        count = np.count_nonzero(~np.isfinite(array))
+    if is_visible(array) and not (finite := np.isfinite(np.asarray(array))).all():
+        count = np.count_nonzero(~finite)
         raise ValueError(f"{name} must be finite, got {count} NaN or infinite values{advice}")
 
 

@@ -189,7 +189,7 @@ def _as_variances(value: Data) -> Array:
     variances = as_array("prior_variances", value)
     if variances.ndim != 1 or jnp.iscomplexobj(variances):
         raise ValueError(f"prior_variances must be a real vector, one for each atom, got shape {variances.shape}")
-    if not is_traced(variances) and not np.all(np.isfinite(variances) & (np.asarray(variances) >= 0)):
+    if not is_traced(variances) and not np.all(np.isfinite(np.asarray(variances)) & (np.asarray(variances) >= 0)):
         raise ValueError(f"prior_variances must be finite and at least 0, got a least value of {np.min(variances)}")
     return jnp.asarray(variances, float)
 

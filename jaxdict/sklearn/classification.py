@@ -224,7 +224,7 @@ def _take(arrays: list[Any], rows: list[np.ndarray]) -> list[Any]:
     ]
 
 
-def _name_row(X: Any, position: int) -> str:
+def _name_row(X: Any, position: np.integer) -> str:
     return f"row {position}" + (f" (index {X.index[position]})" if hasattr(X, "iloc") else "")
 
 
