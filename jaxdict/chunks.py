@@ -69,6 +69,18 @@ def map_chunks(function: Callable[..., Result], *rows: Any, size: int) -> Result
     return lax.fori_loop(0, chunks, fill, blank)
 
 
+def redo_rows(redo: Callable[[Array], Result], wanted: Bool[Array, " n"], results: Result, size: int) -> Result:
+    """Replaces the `wanted` rows of `results` by `redo(their positions)`, at a cost that follows their number."""
+
+    def redo_group(state: tuple[Array, Result]) -> tuple[Array, Result]:
+        left, results = state
+        flags, rows = lax.top_k(left.astype(jnp.float32), min(size, len(left)))
+        rows = jnp.where(flags > 0, rows, rows[0])
+        return left.at[rows].set(False), jax.tree.map(lambda old, new: old.at[rows].set(new), results, redo(rows))
+
+    return lax.while_loop(lambda state: state[0].any(), redo_group, (wanted, results))[1]
+
+
 def split_chunks(rows: Result, size: int) -> Result:
     """Leaves reshaped to (chunks, at most `size`, ...), the last chunk padded with zeros."""
 

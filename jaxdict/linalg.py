@@ -34,10 +34,26 @@ def squared_norm(rows: Inexact[Array, "*batch n"]) -> Float[Array, " *batch"]:
     return abs_squared(rows).sum(-1)
 
 
+def norm(rows: Inexact[Array, "*batch n"]) -> Float[Array, " *batch"]:
+    """For rows of moderate size. `normalise` takes any."""
+    return jnp.sqrt(squared_norm(rows))
+
+
+def times(array: Array, factor: Array) -> Array:
+    """`array * factor`, for a real or boolean factor and an array that may be complex, under strict promotion."""
+    return array * factor.astype(array.dtype)
+
+
+def over(array: Array, divisor: Array) -> Array:
+    """Likewise, `array / divisor`."""
+    return array / divisor.astype(array.dtype)
+
+
 def divide_or_zero(numerator: Array | float, denominator: Array) -> Array:
-    """0, with a finite derivative, where the denominator is 0."""
+    """0, with a finite derivative, where the denominator is 0. It may be real, or a count."""
     zero = denominator == 0
-    return jnp.where(zero, 0, numerator / jnp.where(zero, 1, denominator))
+    divisor = jnp.where(zero, 1, denominator)
+    return jnp.where(zero, 0, numerator / divisor if isinstance(numerator, float) else over(numerator, divisor))
 
 
 def sqrt_or_zero(squares: Array) -> Array:
@@ -57,7 +73,7 @@ def binary_scale(peak: Float[Array, " *batch"]) -> Float[Array, " *batch"]:
 def normalise(rows: Inexact[Array, "*batch n"]) -> tuple[Inexact[Array, "*batch n"], Float[Array, " *batch"]]:
     """Unit rows and their former norms, at any scale. Zero rows stay zero."""
     scale = binary_scale(jnp.abs(rows).max(-1))
-    rows = rows / scale[..., None]
+    rows = over(rows, scale[..., None])
     norms = sqrt_or_zero(squared_norm(rows))
     return divide_or_zero(rows, norms[..., None]), norms * scale
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Inexact
 
-from .linalg import abs_squared, adjoint, divide_or_zero, matmul, sqrt_or_zero, square_repeatedly
+from .linalg import abs_squared, adjoint, divide_or_zero, matmul, sqrt_or_zero, square_repeatedly, times
 
 
 def shrink(values: Array, thresholds: Array, magnitudes: Array | None = None) -> Array:
@@ -19,7 +19,7 @@ def shrink(values: Array, thresholds: Array, magnitudes: Array | None = None) ->
         if not jnp.iscomplexobj(values):
             return jnp.where(jnp.abs(values) <= thresholds, 0, values - jnp.sign(values) * thresholds)
         magnitudes = sqrt_or_zero(abs_squared(values))
-    return values * divide_or_zero(jnp.maximum(magnitudes - thresholds, 0), magnitudes)
+    return times(values, divide_or_zero(jnp.maximum(magnitudes - thresholds, 0), magnitudes))
 
 
 def gram_bound(rows: Inexact[Array, "n features"]) -> Float[Array, ""]:
@@ -50,6 +50,6 @@ class Descent(NamedTuple):
             change = values - state.values
             uphill = total(((state.lookahead - values) * change.conj()).real) > 0
             age = jnp.where(uphill, 0, state.age + 1)
-            return Descent(values, values + age / (age + 3) * change, age)
+            return Descent(values, values + times(change, age / (age + 3)), age)
 
         return lax.fori_loop(0, steps, step, self)

@@ -13,21 +13,21 @@ def omp(D, x, sparsity, max_residual=0.0, positive=False, order_recursive=False)
 
     def refit(support, positive):
         z = np.zeros(len(D), x.dtype)
-        z[support] = nnls(D[support].T, x)[0] if positive else np.linalg.lstsq(D[support].T, x)[0]
+        z[support] = nnls(D[support].T, x, maxiter=10**4)[0] if positive else np.linalg.lstsq(D[support].T, x)[0]
         return z
 
     z = np.zeros(len(D), x.dtype)
-    while np.count_nonzero(z) < sparsity and np.linalg.norm(x - z @ D) > max_residual:
+    for _ in range(10 * sparsity):
         support = list(np.flatnonzero(z))
-        scores = D.conj() @ (x - z @ D) / np.linalg.norm(D, axis=1)
+        scores = D.conj() @ (x - z @ D) / np.maximum(np.linalg.norm(D, axis=1), 1e-300)
         scores = scores if positive else np.abs(scores)
-        helpful = np.flatnonzero(scores > 1e-9 * np.linalg.norm(x))
-        if not len(helpful):
+        helpful = np.flatnonzero((scores > 1e-13 * np.linalg.norm(x)) & (z == 0))
+        if not len(helpful) or len(support) == sparsity or np.linalg.norm(x - z @ D) <= max_residual:
             break
         if order_recursive:
             best = min(helpful, key=lambda k: np.linalg.norm(x - refit([*support, k], False) @ D))
         else:
-            best = scores.argmax()
+            best = helpful[scores[helpful].argmax()]
         z = refit([*support, best], positive)
     return z
 
@@ -77,3 +77,20 @@ def sparse_bayes(D, x, priors, noise, steps, fixed_point, learn_noise):
         if learn_noise:
             noise = misfit / (len(x) - shares.sum()) if fixed_point else (misfit + noise * shares.sum()) / len(x)
         priors = np.abs(mean) ** 2 / shares if fixed_point else np.abs(mean) ** 2 + variances
+
+
+def lasso(D, x, l1, l2=0.0, positive=False):
+    """By its dual, a least-distance problem, which Lawson and Hanson reduce to non-negative least squares."""
+    D, x = widen(D, x)
+    D, x = np.hstack([D, l2**0.5 * np.eye(len(D))]), np.r_[x, np.zeros(len(D))]
+    norms, size = np.linalg.norm(D, axis=1), np.linalg.norm(x)
+    useful = np.flatnonzero(norms * size > l1)
+    z = np.zeros(len(D))
+    if not len(useful):
+        return z
+    signs = np.array([1] if positive else [1, -1])
+    atoms = np.vstack([sign * D[useful] / norms[useful, None] for sign in signs])
+    excess = atoms @ x / size - np.tile(l1 / (size * norms[useful]), len(signs))
+    weights = nnls(np.vstack([atoms.T, excess]), np.r_[np.zeros_like(x), 1], maxiter=10**5)[0]
+    z[useful] = signs @ weights.reshape(len(signs), -1) / (1 - excess @ weights) * size / norms[useful]
+    return z

@@ -9,11 +9,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from ..chunks import redo_rows
 from ..codes import scatter
-from ..linalg import argmax, epsilon, squared_norm, take
+from ..linalg import argmax, epsilon, norm, take
 from .active_set import ActiveSet
-from .problem import Problem, at_slots, select_rows
-from .proximal_lasso import Penalty
+from .problem import Problem, at_slots
+from .penalty import Penalty
 from .selection import widen
 
 _FIRST_SLOTS = 20
@@ -31,7 +32,7 @@ class _Search(NamedTuple):
 def search_active_set(
     problem: Problem, penalty: Penalty, gram: Array | None, slots: int, tolerance: Array, max_steps: int
 ) -> Float[Array, "n atoms"]:
-    """Codes that are optimal, unless they needed more than `slots` atoms.
+    """Codes that are optimal, unless they needed more than `slots` atoms or rounding spoiled the search.
 
     Most signals finish in a few slots and steps. The stragglers then go on in small, roomier groups.
     """
@@ -39,24 +40,14 @@ def search_active_set(
 
     def run(problem: Problem, penalty: Penalty, state: _Search, slots: int, spare: int) -> tuple[_Search, Array]:
         def going(state: _Search) -> Array:
-            # A full set can still swap atoms for a while. Any other is worth a long wait: a raised
-            # pivot can make it creep, but proximal steps would creep far more.
-            swapping = (state.steps < 8 * slots + 16) & (not spare)
-            busy = state.running & (swapping | ~state.active.full())
-            return (busy.sum() > spare) & (state.steps < min(100 * slots, max_steps))
+            # A search that takes longer is creeping through rounding errors.
+            busy = state.running & ~state.active.full()
+            return (busy.sum() > spare) & (state.steps < min(4 * slots + 16, max_steps))
 
         project = functools.partial(_project, problem, penalty, gram)
-        step = functools.partial(_step, problem, penalty, project, jnp.sqrt(squared_norm(problem.signals)), tolerance)
-
-        def lap(state: _Search) -> _Search:
-            # Rounding builds up in the inverse, fast when the atoms span nearly everything.
-            end = state.steps + (max_steps if spare else 32)
-            state = lax.while_loop(lambda state: going(state) & (state.steps < end), step, state)
-            return state if spare else state._replace(active=state.active.rebuilt(project, going(state)))
-
+        step = functools.partial(_step, problem, penalty, project, norm(problem.signals), tolerance)
         widened = state.active.widened(slots), widen(state.thresholds, slots, 0), widen(state.ridges, slots, 0)
-        state = _Search(*widened, *state[3:])
-        state = lap(state) if spare else lax.while_loop(going, lap, state)
+        state = lax.while_loop(going, step, _Search(*widened, *state[3:]))
         return state, scatter(state.active.values.T, state.active.indices.T, n_atoms)
 
     everyone = jnp.ones_like(problem.finite)
@@ -66,15 +57,12 @@ def search_active_set(
     if slots <= _FIRST_SLOTS or group < 16:
         return run(problem, penalty, start, slots, 0)[1]
     first, values = run(problem, penalty, start, _FIRST_SLOTS, group * 3 // 4)
-    queue = jnp.nonzero(first.running, size=count + group, fill_value=first.running.argmax())[0]
 
-    def finish_group(number: Array, values: Array) -> Array:
-        rows = lax.dynamic_slice_in_dim(queue, number * group, group)
+    def finish(rows: Array) -> Array:
         state = jax.tree.map(lambda leaf: leaf[..., rows] if leaf.ndim else leaf, first)
-        penalties = penalty._replace(l1=penalty.l1[rows], l2=select_rows(penalty.l2, rows))
-        return values.at[rows].set(run(problem.select(rows), penalties, state, slots, 0)[1])
+        return run(problem.select(rows), penalty.select(rows), state, slots, 0)[1]
 
-    return lax.fori_loop(0, -(-first.running.sum() // group), finish_group, values)
+    return redo_rows(finish, first.running, values, group)
 
 
 def _project(
@@ -92,7 +80,7 @@ def _step(
     problem: Problem, penalty: Penalty, project: Callable, norms: Array, tolerance: Array, state: _Search
 ) -> _Search:
     active = state.active.refreshed()
-    correlations = problem.correlate(problem.signals - problem.synthesise(active.values.T, active.indices.T))
+    correlations = problem.correlate(problem.residuals(active.values.T, active.indices.T))
     violations = (correlations if penalty.positive else jnp.abs(correlations)) - penalty.l1
     # An atom that is already in comes first only when its own slope is the worst; then none enters.
     chosen = argmax(violations)

@@ -3,7 +3,6 @@
 Signals are on the last axis here, so that sums over a few slots vectorise across them.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -57,19 +56,6 @@ class ActiveSet(NamedTuple):
             inverse=(self.inverse + _outer(self.gained) - _outer(self.lost)) * _outer(jnp.abs(self.signs))
         )
 
-    def rebuilt(self, project: Callable[["ActiveSet", Array], tuple[Array, Array]], wanted: Array) -> "ActiveSet":
-        """If `wanted`, computes `inverse` afresh. `project(self, atoms)` gives what `admit` would need for them."""
-        slots = len(self.signs)
-
-        def add(slot: Array, active: ActiveSet) -> ActiveSet:
-            nearest, pivots = project(active, active.indices[slot])
-            own = jnp.arange(slots)[:, None] == slot
-            gained = (own - nearest) * (jnp.abs(active.signs[slot]) * lax.rsqrt(pivots))[None]
-            return active._replace(inverse=active.inverse + _outer(gained))
-
-        inverse, gained, lost = (jnp.where(wanted, 0, leaf) for leaf in (self.inverse, self.gained, self.lost))
-        return lax.fori_loop(0, slots * wanted, add, self._replace(inverse=inverse, gained=gained, lost=lost))
-
     def admit(self, atoms: Array, signs: Array, nearest: Array, pivots: Array) -> "ActiveSet":
         """Adds an atom where `signs` is not 0, given its nearest combination and squared distance."""
         entering = (signs != 0)[None]
@@ -77,7 +63,7 @@ class ActiveSet(NamedTuple):
         return self._replace(
             indices=jnp.where(slot, atoms[None], self.indices),
             signs=jnp.where(slot, signs[None], self.signs),
-            gained=jnp.where(entering, (slot - nearest) / jnp.sqrt(pivots)[None], 0),
+            gained=jnp.where(entering, (slot.astype(nearest.dtype) - nearest) / jnp.sqrt(pivots)[None], 0),
         )
 
     def advance(self, slopes: Float[Array, "slots n"]) -> tuple["ActiveSet", Bool[Array, " n"]]:

@@ -12,17 +12,18 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Inexact, Int
 
 from ..checks import Data, as_array, as_count, as_setting, is_traced, require_instance
-from ..chunks import by_platform, chunk_size, map_chunks, scan_chunks
+from ..chunks import chunk_size, map_chunks, scan_chunks
 from ..codes import Codes
 from ..derivatives import differentiated_as, implicitly
 from ..linalg import normalise
 from ..memory import require_room
 from ..native import calls
+from ..native.dispatch import dispatch
 from ..sharding import by_rows
 from .base import Coder, checked_problem, guarded, over_rows
 from .evidence import Settings, maximise_evidence
+from .omp import OMP
 from .problem import at_slots, restate, solve_in_chunks
-from .pursuit import pursue
 from .tangents import least_squares_tangent
 
 
@@ -70,11 +71,12 @@ class SparseBayes(Coder):
         rule: `FixedPoint()`, the default, or `EM()`.
         prior_variances: The `γ` to start from, one for each atom, such as its mean squared
             coefficient. By default the signal's energy is shared evenly.
-        tolerance: The status is `OK` once no coefficient moves by more than this share of the largest.
-        prune: An atom is dropped when its `γ` is under this share of the largest, and the evidence
-            is highest without it.
-        min_noise: Keeps a learned noise above this share of the signal's root mean square, when
-            there are enough atoms to explain any noise.
+        tolerance: The status is `OK` once no change to one `γ`, or to a learned noise, could raise
+            the log evidence by more than this for each observed entry. That goes for pruned atoms too.
+        prune: An atom is dropped when its `γ` is under this share of the largest, the signal says
+            little about its coefficient, and the evidence is highest without it. It comes back if it is missed.
+        min_noise: Enough atoms can explain any noise. So while a code uses over a third of the signal's
+            degrees of freedom, a learned noise stops falling at this share of the signal's root mean square.
 
     >>> codes = jd.encode(jd.SparseBayes(noise_std=0.0), [[1, 0], [0, 1], [0.6, 0.8]], [3.0, 4.0])
     >>> np.allclose(codes.dense(), [0, 0, 5], atol=1e-2)
@@ -130,13 +132,14 @@ class SparseBayes(Coder):
         )
         options: dict[str, Any] = {"steps": self.steps, "fixed_point": isinstance(self.rule, FixedPoint)}
 
-        def fast(settings: Settings, dictionary: Array, signals: Array, mask: Array | None) -> tuple[Array, ...]:
+        def kernel(settings: Settings, dictionary: Array, signals: Array, mask: Array | None) -> tuple[Array, ...]:
+            return calls.bayes(dictionary, signals, mask, *settings, **options)
+
+        def pure(settings: Settings, dictionary: Array, signals: Array, mask: Array | None, on_cpu: bool) -> Any:
             solve = functools.partial(maximise_evidence, settings=settings, **options)
-            kernel = functools.partial(calls.bayes, dictionary, signals, mask, *settings, **options)
-            return by_platform(
-                lambda on_cpu: solve_in_chunks(solve, dictionary, signals, mask, _chunk_size(dictionary, on_cpu)),
-                kernel if calls.handles(dictionary) else None,
-            )
+            return solve_in_chunks(solve, dictionary, signals, mask, _chunk_size(dictionary, on_cpu))
+
+        fast = functools.partial(dispatch, kernel if calls.handles(dictionary) else None, pure)
 
         def smooth(settings: Settings, dictionary: Array, signals: Array, mask: Array | None) -> tuple[Array, ...]:
             atoms, size = normalise(dictionary), _chunk_size(dictionary, jax.default_backend() == "cpu")
@@ -160,16 +163,16 @@ class SparseBayes(Coder):
     def _solve_and_cut(self, dictionary: Array, slots: int, signals: Array, mask: Array | None) -> Codes:
         belief = self.infer(dictionary, signals, mask)
         survivors = belief.mean != 0
+        too_many = (survivors.sum(1) > slots)[:, None]
         cut = implicitly(functools.partial(_pursue_among, slots), least_squares_tangent)(
-            survivors, dictionary, signals, mask
+            survivors, dictionary, jnp.where(too_many, signals, 0), mask
         )
         assert cut.indices is not None
         indices = lax.top_k(jnp.abs(lax.stop_gradient(belief.mean)), slots)[1]
-        values, too_many = at_slots(belief.mean, indices), (survivors.sum(1) > slots)[:, None]
+        values = at_slots(belief.mean, indices)
         values, indices = jnp.where(too_many, cut.values, values), jnp.where(too_many, cut.indices, indices)
-        return Codes(
-            values, jnp.where(values != 0, indices, 0), jnp.maximum(belief.status, cut.status), len(dictionary)
-        )
+        status = jnp.maximum(belief.status, jnp.where(too_many[:, 0], cut.status, 0))
+        return Codes(values, jnp.where(values != 0, indices, 0), status, len(dictionary))
 
 
 def _pursue_among(slots: int, allowed: Array, dictionary: Array, signals: Array, mask: Array | None) -> Codes:
@@ -177,7 +180,7 @@ def _pursue_among(slots: int, allowed: Array, dictionary: Array, signals: Array,
     stretch = jnp.where(
         allowed, jnp.ones_like(problem.inverse_norms) if problem.stretch is None else problem.stretch, 0
     )
-    return pursue(problem._replace(stretch=stretch), slots, jnp.zeros((), stretch.dtype), order_recursive=False)
+    return OMP(slots).pursue(problem._replace(stretch=stretch), slots, jax.default_backend() == "cpu")
 
 
 def _chunk_size(dictionary: Array, on_cpu: bool) -> int:

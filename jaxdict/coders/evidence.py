@@ -7,10 +7,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Inexact
 
-from ..cholesky import inverse_factor
 from ..chunks import anywhere
-from ..linalg import abs_squared, adjoint, divide_or_zero, einsum, epsilon, matmul, sqrt_or_zero, squared_norm
+from ..linalg import abs_squared, divide_or_zero, epsilon, sqrt_or_zero, squared_norm, times
 from .problem import Problem
+from .whitening import noise_floors, whiten
+
+_SLIGHT_SHARE = 0.05  # Of the mean share. Only an atom that the signal determines less than this may be pruned.
 
 
 class Settings(NamedTuple):
@@ -22,57 +24,78 @@ class Settings(NamedTuple):
 
 
 class _Belief(NamedTuple):
+    """With `q = d C⁻¹ xᴴ` and `s = d C⁻¹ dᴴ` for each atom. The evidence is stationary in `γ` where `|q|² = s`."""
+
     priors: Float[Array, "n atoms"]
     noise: Float[Array, " n"]
-    jitter: Float[Array, " n"]  # The noise variance, kept above the covariance's rounding error.
-    means: Inexact[Array, "n atoms"]
-    shares: Float[Array, "n atoms"]  # γ s: how far the signal determines each coefficient.
+    effective_noise: Float[Array, " n"]  # The noise variance, kept above rounding.
+    means: Inexact[Array, "n atoms"]  # γ q
+    precisions: Float[Array, "n atoms"]  # s
+    ratios: Float[Array, "n atoms"]  # |q|² / s
     misfit: Float[Array, " n"]
     cost: Float[Array, " n"]
-    converged: Bool[Array, " n"]
+
+    @property
+    def shares(self) -> Float[Array, "n atoms"]:
+        """`γ s`: how far the signal determines each coefficient."""
+        return jnp.minimum(self.priors * self.precisions, 1)
+
+    @property
+    def unwanted(self) -> Bool[Array, "n atoms"]:
+        """Where the evidence is highest with `γ` at 0 (Tipping and Faul 2003)."""
+        return self.ratios <= 1 - self.shares
+
+    def gains(self) -> Float[Array, "n atoms"]:
+        """How far the log evidence would rise if one `γ` alone took its best value."""
+        by_removal = -self.ratios * divide_or_zero(self.shares, 1 - self.shares) - jnp.log1p(-self.shares)
+        return jnp.where(self.unwanted, by_removal / 2, _gain(self.ratios))
 
 
-def _infer(problem: Problem, priors: Array, noise: Array, previous: Array, tolerance: Array) -> _Belief:
-    unit, (count, features) = problem.unit, problem.signals.shape
-    jitter = jnp.maximum(noise, 4 * epsilon(noise) * (priors.sum(1) + squared_norm(problem.signals)))
-    jitter = jnp.where(jitter > 0, jitter, 1)
-    squared_stretch = 1 if problem.stretch is None else problem.stretch**2
-    weights = (priors * squared_stretch).astype(unit.dtype)
-    # With the atoms' outer products laid out, the covariances are one matrix product over the chunk.
-    laid_out = count > 1 and unit.size * features <= 1 << 24
-    outer = (unit.conj()[:, :, None] * unit[:, None]).reshape(len(unit), -1) if laid_out else None
-    if outer is not None:
-        covariance = matmul(weights, outer).reshape(count, features, features)
-    else:
-        covariance = matmul(adjoint(unit)[None] * weights[:, None], unit)
+def _gain(ratios: Array) -> Array:
+    return (ratios - 1 - jnp.log(ratios)) / 2
 
-    # A missing entry is cut off from the rest, with a variance of 1.
-    seen = jnp.ones_like(problem.signals, bool) if problem.mask is None else problem.mask
-    identity = jnp.eye(features, dtype=unit.dtype)[None]
-    pairs = seen[:, :, None] & seen[:, None]
-    whitener = inverse_factor(jnp.where(pairs, covariance + jitter[:, None, None] * identity, identity))
-    log_determinant = -2 * jnp.log(jnp.diagonal(whitener, axis1=1, axis2=2).real).sum(1)
-    whitener = whitener if problem.mask is None else jnp.where(seen[:, None], whitener, 0)
 
-    # Sums of squares of whitened atoms stay accurate where an explicit inverse would cancel.
-    whitened = matmul(whitener.reshape(-1, features), adjoint(unit)).reshape(count, features, -1)
-    white = einsum("nij,nj->ni", whitener, problem.signals.conj())
-    solved = einsum("ni,nij->nj", white.conj(), whitener)
-    means = priors * problem.correlate(solved)
-    shares = weights.real * abs_squared(whitened).sum(1)
-    cost = squared_norm(white) + log_determinant
-    change, peak = jnp.where(priors > 0, abs_squared(means - previous), 0).max(1), abs_squared(means).max(1)
-    misfit = squared_norm(jitter[:, None] * solved)
-    return _Belief(priors, noise, jitter, means, shares, misfit, cost, change <= tolerance**2 * peak)
+def _infer(problem: Problem, priors: Array, noise: Array) -> _Belief:
+    effective_noise = jnp.maximum(noise, noise_floors(problem, priors)[1])
+    effective_noise = jnp.where(effective_noise > 0, effective_noise, 1)
+    white = whiten(problem, priors, effective_noise)
+    qualities, precisions = white.qualities(), abs_squared(white.atoms).sum(1)
+    ratios = divide_or_zero(abs_squared(qualities), precisions)
+    if problem.stretch is not None:
+        qualities, precisions = times(qualities, problem.stretch), precisions * problem.stretch**2
+    residuals = white.residuals(effective_noise)
+    cost = squared_norm(white.signals) + white.log_determinant
+    means = times(qualities, priors)
+    return _Belief(priors, noise, effective_noise, means, precisions, ratios, squared_norm(residuals), cost)
 
 
 def _next_priors(belief: _Belief, fixed_point: bool, prune: Array) -> Array:
-    powers, variances = abs_squared(belief.means), belief.priors * jnp.maximum(1 - belief.shares, 0)
-    priors = divide_or_zero(powers, belief.shares) if fixed_point else powers + variances
-    largest = belief.priors.max(1, keepdims=True)
-    # A small atom goes only if the evidence is highest with its variance at 0 (Tipping and Faul 2003).
-    pruned = (priors < prune * largest) & (powers <= belief.shares * variances)
-    return jnp.where(pruned | (priors <= epsilon(priors) ** 2 * largest), 0, priors)
+    priors = belief.priors * (belief.ratios if fixed_point else 1 + belief.shares * (belief.ratios - 1))
+    shares, live = priors * belief.precisions, jnp.count_nonzero(belief.priors, axis=1)
+    # One large coefficient makes every other `γ` look small, but not their shares.
+    slight = shares < _SLIGHT_SHARE * divide_or_zero(belief.shares.sum(1), live)[:, None]
+    small = priors < prune * belief.priors.max(1, keepdims=True)
+    return jnp.where((small & slight & belief.unwanted) | (shares <= epsilon(shares) ** 2), 0, priors)
+
+
+def _next_noise(belief: _Belief, size: Array, least: Array, fixed_point: bool) -> tuple[Array, Array]:
+    """The new noise variance, and how far the log evidence could rise by changing it."""
+    determined = belief.shares.sum(1)
+    freedom = jnp.maximum(size - determined, 1e-3)
+    # While a few atoms explain the signal, a low estimate is the truth, and holding it up would hide small atoms.
+    least = jnp.where(3 * determined > size, jnp.minimum(least, belief.noise), 0)
+    best = jnp.maximum(belief.misfit / freedom, least)
+    by_em = jnp.maximum(divide_or_zero(belief.misfit + belief.effective_noise * determined, size), least)
+    held_by_rounding = (best <= belief.effective_noise) & (belief.noise < belief.effective_noise)
+    gain = jnp.where(held_by_rounding, 0, freedom * _gain(best / belief.effective_noise))
+    return best if fixed_point else by_em, gain
+
+
+class _Progress(NamedTuple):
+    belief: _Belief
+    next_priors: Float[Array, "n atoms"]
+    next_noise: Float[Array, " n"]
+    converged: Bool[Array, " n"]
 
 
 def maximise_evidence(
@@ -83,11 +106,11 @@ def maximise_evidence(
     The loop ends when every signal has converged, unless it has to be `differentiable`.
     """
     signals, units = problem.signals, problem.inverse_norms * problem.scale[:, None]
-    energy, visible = squared_norm(signals), (units > 0).sum(1)
+    energy, visible = squared_norm(signals), (units > 0).sum(1).astype(units.dtype)
     size = jnp.full_like(energy, signals.shape[1]) if problem.mask is None else problem.mask.sum(1).astype(energy.dtype)
     power = divide_or_zero(energy, size)
     if settings.prior_variances is None:
-        priors = jnp.where(units > 0, divide_or_zero(energy, visible.astype(energy.dtype))[:, None], 0)
+        priors = jnp.where(units > 0, divide_or_zero(energy, visible)[:, None], 0)
     else:
         priors = divide_or_zero(sqrt_or_zero(settings.prior_variances)[None], units) ** 2
     # With as many atoms as entries, noise can always be explained away, and its estimate would collapse.
@@ -98,47 +121,55 @@ def maximise_evidence(
         else (settings.noise_std / problem.scale) ** 2
     )
 
-    def step(index: Array, belief: _Belief) -> _Belief:
-        priors, noise, determined = (
-            _next_priors(belief, fixed_point, settings.prune),
-            belief.noise,
-            belief.shares.sum(1),
-        )
-        if settings.noise_std is None and fixed_point:
-            noise = jnp.maximum(belief.misfit / jnp.maximum(size - determined, 1e-3), least_noise)
-        elif settings.noise_std is None:
-            noise = jnp.maximum(divide_or_zero(belief.misfit + belief.jitter * determined, size), least_noise)
-        # Step 0 only infers from the start, so that `_infer` is compiled once.
-        priors, noise = jnp.where(index > 0, priors, belief.priors), jnp.where(index > 0, noise, belief.noise)
-        fresh = _infer(problem, priors, noise, belief.means, settings.tolerance)
+    eligible, tolerance = priors > 0, settings.tolerance * size
+
+    def step(progress: _Progress) -> _Progress:
+        belief = _infer(problem, progress.next_priors, progress.next_noise)
+        priors, noise = _next_priors(belief, fixed_point, settings.prune), belief.noise
+        gains, live = lax.stop_gradient(belief).gains(), belief.priors > 0
+        settled = jnp.where(live, gains, 0).max(1) <= tolerance
+        if settings.noise_std is None:
+            noise, gain = _next_noise(belief, size, least_noise, fixed_point)
+            settled &= gain <= tolerance
+
+        # Once the live atoms have settled, the pruned atom that is missed the most comes back.
+        missed = jnp.where(eligible & ~live, gains, 0)
+        converged = settled & (missed.max(1) <= tolerance)
+        returns = (settled & ~converged)[:, None] & (jnp.arange(gains.shape[1])[None] == missed.argmax(1)[:, None])
+        priors = jnp.where(returns, divide_or_zero(belief.ratios - 1, belief.precisions), priors)
         return jax.tree.map(
-            lambda old, new: jnp.where(belief.converged.reshape(-1, *[1] * (old.ndim - 1)), old, new), belief, fresh
+            lambda old, new: jnp.where(progress.converged.reshape(-1, *[1] * (old.ndim - 1)), old, new),
+            progress,
+            _Progress(belief, priors, noise, converged),
         )
 
+    # The first step only infers from the start.
     zeros = jnp.zeros_like(priors)
-    belief = _Belief(
-        priors, noise, noise, zeros.astype(signals.dtype), zeros, energy, energy, jnp.zeros_like(problem.finite)
-    )
+    blank = _Belief(priors, noise, noise, zeros.astype(signals.dtype), zeros, zeros, energy, energy)
+    progress = _Progress(blank, priors, noise, jnp.zeros_like(problem.finite))
     if differentiable:
 
         @jax.checkpoint
-        def step_unless_done(index: Array, belief: _Belief) -> _Belief:
-            return lax.cond(anywhere(~belief.converged), lambda: step(index, belief), lambda: belief)
+        def step_unless_done(_: Array, progress: _Progress) -> _Progress:
+            return lax.cond(anywhere(~progress.converged), step, lambda same: same, progress)
 
-        belief = lax.fori_loop(0, steps + 1, step_unless_done, belief)
+        progress = lax.fori_loop(0, steps + 1, step_unless_done, progress)
     else:
-        belief = lax.while_loop(
-            lambda c: (c[0] <= steps) & ~c[1].converged.all(),
-            lambda c: (c[0] + 1, step(*c)),
-            (jnp.zeros((), jnp.int32), belief),
+        progress = lax.while_loop(
+            lambda carry: (carry[0] <= steps) & ~carry[1].converged.all(),
+            lambda carry: (carry[0] + 1, step(carry[1])),
+            (jnp.zeros((), jnp.int32), progress),
         )[1]
 
-    codes = problem.codes(belief.means, None, belief.converged)
+    belief = progress.belief
+    # A noise under the data's own rounding is the noiseless limit. A little above that, it cannot be resolved.
+    unresolved = (2 * belief.noise < belief.effective_noise) & (belief.noise * size > epsilon(size) ** 2 / 16 * energy)
+    codes = problem.codes(belief.means, None, progress.converged & ~(unresolved & (settings.noise_std is not None)))
     cost, log_scale = belief.cost, 2 * jnp.log(problem.scale)
     if jnp.iscomplexobj(signals):
         evidence = -(cost + size * (jnp.log(jnp.pi) + log_scale))
     else:
         evidence = -(cost + size * (jnp.log(2 * jnp.pi) + log_scale)) / 2
     priors = belief.priors * units**2
-    variances = priors * jnp.maximum(1 - belief.shares, 0)
+    variances = priors * (1 - belief.shares)
     return codes.status, codes.values, variances, priors, sqrt_or_zero(belief.noise) * problem.scale, evidence

@@ -7,21 +7,29 @@ from typing import TYPE_CHECKING, ClassVar
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
 from ..checks import as_count, as_setting
-from ..chunks import by_platform, chunk_size, map_chunks
-from ..codes import Codes
+from ..chunks import by_platform, chunk_size, map_chunks, redo_rows
+from ..codes import Codes, scatter
 from ..derivatives import implicitly
 from ..linalg import abs_squared, adjoint, divide_or_zero, matmul, normalise, sqrt_or_zero
 from ..memory import require_room
 from ..native import calls
+from ..native.dispatch import dispatch
 from .active_lasso import search_active_set
 from .base import Coder
-from .problem import Problem, restate, solve_in_chunks
-from .proximal_lasso import Penalty, descend
+from .duality import plainly_optimal
+from .penalty import Penalty
+from .problem import Problem, at_slots, restate, solve_in_chunks
+from .proximal_lasso import descend
+from .refinement import Goal, Rules, group_size, refine
 from .tangents import penalised_tangent
+
+# Limits on the support of the pure-JAX active sets: the quick one, and the two stages of refinement.
+_QUICK_SLOTS, _FEW_SLOTS, _MAX_SLOTS = 256, 72, 512
 
 
 class PenalisedCoder(Coder):
@@ -74,8 +82,9 @@ class PenalisedCoder(Coder):
         ridges = l2 * problem.inverse_norms * problem.inverse_norms
         return Penalty(l1, ridges, self.positive, self.magnitudes if self.grouped else None, self.total)
 
-    def _descend(self, problem: Problem, penalty: Penalty, start: Array) -> Codes:
-        values, converged = descend(problem, penalty, start, self._settings(start)[2], self.max_steps)
+    def _descend(self, problem: Problem, penalty: Penalty) -> Codes:
+        zeros, everyone = jnp.zeros_like(penalty.l1, problem.signals.dtype), jnp.ones_like(problem.finite)
+        values, converged = descend(problem, penalty, self._settings(zeros)[2], self.max_steps, zeros, everyone)
         return problem.codes(values, None, converged)
 
     def solve(self, dictionary: Array, signals: Array, mask: Array | None) -> Codes:
@@ -92,8 +101,7 @@ class PenalisedCoder(Coder):
 
         def solve(signals: Array, mask: Array | None) -> Codes:
             problem = restate(atoms, norms, signals, mask, stretched=False, joint=self.joint)
-            start = jnp.zeros_like(signals, shape=(len(signals), len(atoms)))
-            return self._descend(problem, self._penalty_for(problem), start)
+            return self._descend(problem, self._penalty_for(problem))
 
         if self.joint:
             return solve(signals, mask)
@@ -123,29 +131,54 @@ class Lasso(PenalisedCoder):
         __init__ = PenalisedCoder.__init__
 
     def _find(self, dictionary: Array, signals: Array, mask: Array | None) -> Codes:
-        def kernel() -> Codes:
-            settings = {"positive": self.positive, "max_steps": self.max_steps}
-            status, values = calls.lasso(dictionary, signals, mask, *self._settings(signals), **settings)
-            return Codes(values, None, status, len(dictionary))
+        kernel = Lasso._solve_in_kernel if calls.handles(dictionary) else None
+        return dispatch(kernel, Lasso._solve_in_jax, self, dictionary, signals, mask)
 
-        pure = functools.partial(self._solve_in_jax, dictionary, signals, mask)
-        return by_platform(pure, kernel if calls.handles(dictionary) else None)
+    def _solve_in_kernel(self, dictionary: Array, signals: Array, mask: Array | None) -> Codes:
+        settings = {"positive": self.positive, "max_steps": self.max_steps}
+        status, values = calls.lasso(dictionary, signals, mask, *self._settings(signals), **settings)
+        return Codes(values, None, status, len(dictionary))
 
     def _solve_in_jax(self, dictionary: Array, signals: Array, mask: Array | None, on_cpu: bool) -> Codes:
+        """Each method takes the signals that the quicker ones before it could not certify."""
         n_atoms, features = dictionary.shape
-        slots = min(n_atoms, features + 2, 256)
+        quick_slots, tolerance = min(n_atoms, features + 2, _QUICK_SLOTS), self._settings(signals)[2]
         unit = normalise(dictionary)[0]
         gram = matmul(unit, adjoint(unit)) if mask is None and n_atoms <= calls.MAX_ATOMS else None
 
         def solve(problem: Problem) -> Codes:
             penalty = self._penalty_for(problem)
             if jnp.iscomplexobj(signals):  # A phase, unlike a sign, cannot be held fixed.
-                return self._descend(problem, penalty, jnp.zeros_like(penalty.l1, signals.dtype))
-            start = search_active_set(problem, penalty, gram, slots, self._settings(signals)[2], self.max_steps)
-            return self._descend(problem, penalty, start)
+                return self._descend(problem, penalty)
 
-        size = chunk_size(signals.dtype.itemsize * (8 * n_atoms + slots**2 // 8), on_cpu)
+            def refined(values: Array, optimal: Array, wanted: Array, slots: int) -> tuple[Array, ...]:
+                redo = functools.partial(self._refine, problem, penalty, values, slots)
+                return redo_rows(redo, wanted, (values, optimal, wanted), group_size(problem, slots, on_cpu))
+
+            values = search_active_set(problem, penalty, gram, quick_slots, tolerance, self.max_steps)
+            optimal = plainly_optimal(problem, penalty, values, tolerance)
+            if n_atoms <= _FEW_SLOTS:
+                values, optimal, _ = refined(values, optimal, ~optimal, n_atoms)
+                return problem.codes(values, None, optimal)
+            values, optimal, crowded = refined(values, optimal, ~optimal, min(quick_slots, _FEW_SLOTS))
+            values, converged = descend(problem, penalty, tolerance, self.max_steps, values, crowded)
+            optimal |= crowded & converged
+            values, optimal, _ = refined(values, optimal, crowded & ~converged, min(n_atoms, _MAX_SLOTS))
+            return problem.codes(values, None, optimal)
+
+        size = chunk_size(signals.dtype.itemsize * (8 * n_atoms + quick_slots**2 // 8), on_cpu)
         return solve_in_chunks(solve, dictionary, signals, mask, size)
+
+    def _refine(self, problem: Problem, penalty: Penalty, start: Array, slots: int, rows: Array) -> tuple[Array, ...]:
+        """Some rows' values, whether they are optimal, and whether they need more slots."""
+        problem, penalty, start = problem.select(rows), penalty.select(rows), start[rows]
+        indices = lax.top_k(jnp.abs(start), slots)[1]
+        goal = Goal(penalty.l1, jnp.broadcast_to(penalty.l2, start.shape), jnp.zeros_like(problem.scale))
+        crowded = jnp.count_nonzero(start, axis=1) > slots
+        rules = Rules(self._settings(start)[2], self.max_steps, self.positive)
+        found = refine(problem, goal, rules, at_slots(start, indices), indices, skipped=crowded)
+        values = jnp.where(crowded[:, None], start, scatter(found.values, found.indices, start.shape[1]))
+        return values, found.optimal & ~crowded, found.crowded | crowded
 
 
 class GroupLasso(PenalisedCoder):

@@ -1,24 +1,30 @@
 """Orthogonal matching pursuit."""
 
 import functools
-from typing import Any
 
 import equinox as eqx
+import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
 from ..checks import as_count, as_setting
-from ..chunks import anywhere, by_platform, chunk_size
+from ..chunks import anywhere, chunk_size, redo_rows
 from ..codes import Codes
 from ..derivatives import implicitly
 from ..linalg import adjoint, matmul, normalise
 from ..native import calls
+from ..native.dispatch import dispatch
 from .base import Coder
+from .greedy_check import check_fit
 from .positive_pursuit import pursue_positive
-from .problem import solve_in_chunks
+from .problem import Problem, solve_in_chunks
 from .pursuit import pursue, pursue_with_gram
+from .refinement import Goal, Rules, group_size, refine
+from .selection import GreedyFit
 from .tangents import least_squares_tangent
+
+_TOLERANCE = 1e-6  # The share of the squared residual that rounding may add.
 
 
 class OMP(Coder):
@@ -60,34 +66,46 @@ class OMP(Coder):
         return implicitly(OMP._find, least_squares_tangent)(self, dictionary, signals, mask)
 
     def _find(self, dictionary: Array, signals: Array, mask: Array | None) -> Codes:
+        kernel = OMP._solve_in_kernel if calls.handles(dictionary) else None
+        return dispatch(kernel, OMP._solve_in_jax, self, dictionary, signals, mask)
+
+    def _solve_in_kernel(self, dictionary: Array, signals: Array, mask: Array | None) -> Codes:
+        flags = {"positive": self.positive, "order_recursive": self.order_recursive}
         sparsity = min(self.sparsity, *dictionary.shape)
+        status, indices, values = calls.omp(dictionary, signals, mask, self.max_residual, sparsity, **flags)
+        return Codes(values, indices, status, len(dictionary))
 
-        def kernel() -> Codes:
-            flags = {"positive": self.positive, "order_recursive": self.order_recursive}
-            status, indices, values = calls.omp(dictionary, signals, mask, self.max_residual, sparsity, **flags)
-            return Codes(values, indices, status, len(dictionary))
-
-        pure = functools.partial(self._solve_in_jax, dictionary, signals, mask, sparsity)
-        return by_platform(pure, kernel if calls.handles(dictionary) else None)
-
-    def _solve_in_jax(
-        self, dictionary: Array, signals: Array, mask: Array | None, sparsity: int, on_cpu: bool
-    ) -> Codes:
+    def _solve_in_jax(self, dictionary: Array, signals: Array, mask: Array | None, on_cpu: bool) -> Codes:
+        sparsity = min(self.sparsity, *dictionary.shape)
         n_atoms, features = dictionary.shape
-        max_residual = self.max_residual.astype(signals.real.dtype)
-        settings: dict[str, Any] = {"sparsity": sparsity, "order_recursive": self.order_recursive}
         size = chunk_size(signals.dtype.itemsize * (4 * n_atoms + sparsity * (features + sparsity)), on_cpu)
-
-        def with_residuals() -> Codes:
-            solve = functools.partial(pursue_positive if self.positive else pursue, max_residual=max_residual)
-            return solve_in_chunks(functools.partial(solve, **settings), dictionary, signals, mask, size)
-
-        def with_gram() -> Codes:
-            unit, _ = normalise(dictionary)
-            solve = functools.partial(pursue_with_gram, gram=matmul(unit, adjoint(unit)), **settings)
-            return solve_in_chunks(solve, dictionary, signals, mask, size)
-
         # Unrolled steps are slow to compile, which only many signals repay.
-        if on_cpu and mask is None and not self.positive and sparsity <= 12 and n_atoms <= 2048 <= len(signals):
-            return lax.cond(anywhere(max_residual != 0), with_residuals, with_gram)
-        return with_residuals()
+        unrolled = on_cpu and mask is None and not self.positive and sparsity <= 12 and n_atoms <= 2048 <= len(signals)
+        unit = normalise(dictionary)[0]
+        gram = matmul(unit, adjoint(unit)) if unrolled else None
+        solve = functools.partial(self.pursue, sparsity=sparsity, on_cpu=on_cpu, gram=gram)
+        return solve_in_chunks(solve, dictionary, signals, mask, size)
+
+    def pursue(self, problem: Problem, sparsity: int, on_cpu: bool, gram: Array | None = None) -> Codes:
+        """Solves quickly, and again with care for the signals whose fit rounding may have spoiled."""
+        max_residual = self.max_residual.astype(problem.scale.dtype)
+
+        def with_residuals() -> GreedyFit:
+            return (pursue_positive if self.positive else pursue)(problem, sparsity, max_residual, self.order_recursive)
+
+        if gram is None:
+            fit = with_residuals()
+        else:
+            with_gram = functools.partial(pursue_with_gram, problem, gram, sparsity, self.order_recursive)
+            fit = lax.cond(anywhere(max_residual != 0), with_residuals, with_gram)
+
+        limits = max_residual / problem.scale
+        trusted, reached = check_fit(problem, fit, limits, self.positive)
+        rules = Rules(_TOLERANCE, 100 * sparsity, self.positive, self.order_recursive)
+
+        def redo(rows: Array) -> tuple[Array, Array, Array]:
+            empty = jnp.zeros_like(fit.values[rows]), jnp.zeros_like(fit.indices[rows])
+            return refine(problem.select(rows), Goal(None, None, limits[rows]), rules, *empty, trusted[rows])[:3]
+
+        quick = fit.values, fit.indices, reached | (limits == 0)
+        return problem.codes(*redo_rows(redo, ~trusted, quick, group_size(problem, sparsity, on_cpu)))

@@ -6,11 +6,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from ..codes import Codes
 from ..linalg import squared_norm, take
 from .active_set import ActiveSet
 from .problem import Problem
-from .selection import above_noise, best_atoms, capacities, in_stages, independent, widen
+from .selection import GreedyFit, above_noise, best_atoms, capacities, in_stages, independent, widen
 
 
 class _Pursuit(NamedTuple):
@@ -20,9 +19,10 @@ class _Pursuit(NamedTuple):
     settled: Bool[Array, " n"]  # The values are the least-squares fit on the active set.
     running: Bool[Array, " n"]
     rounds: Int[Array, " n"]
+    least_pivots: Float[Array, " n"]
 
 
-def pursue_positive(problem: Problem, sparsity: int, max_residual: Array, order_recursive: bool) -> Codes:
+def pursue_positive(problem: Problem, sparsity: int, max_residual: Array, order_recursive: bool) -> GreedyFit:
     """Each step adds an atom, or drops one that the refit would make negative."""
     energy, limit = squared_norm(problem.signals), (max_residual / problem.scale) ** 2
 
@@ -47,19 +47,20 @@ def pursue_positive(problem: Problem, sparsity: int, max_residual: Array, order_
             )
             distances = distances + rise**2 - fall**2
 
-        residuals = problem.signals - problem.synthesise(active.values.T, active.indices.T)
-        rounds = state.rounds + adding
+        residuals = problem.residuals(active.values.T, active.indices.T)
+        rounds = state.rounds + adding.astype(jnp.int32)
         room = (active.signs.sum(0) < sparsity) & (rounds < 4 * sparsity)
         running &= dropped | (room & (squared_norm(residuals) > limit))
-        return _Pursuit(active, residuals, distances, ~dropped, running, rounds)
+        least_pivots = jnp.minimum(state.least_pivots, jnp.where(adding & helps, pivots, 1))
+        return _Pursuit(active, residuals, distances, ~dropped, running, rounds, least_pivots)
 
     def run(state: _Pursuit, slots: int) -> _Pursuit:
         state = state._replace(active=state.active.widened(slots))
         return lax.while_loop(lambda state: (state.running & ~state.active.full()).any(), step, state)
 
-    def finish(state: _Pursuit) -> tuple[Array, Array, Array]:
-        reached = (max_residual == 0) | (squared_norm(state.residuals) <= limit)
-        return widen(state.active.values.T, sparsity, 1), widen(state.active.indices.T, sparsity, 1), reached
+    def finish(state: _Pursuit) -> GreedyFit:
+        values, indices = (widen(slots.T, sparsity, 1) for slots in (state.active.values, state.active.indices))
+        return GreedyFit(values, indices, squared_norm(state.residuals), state.least_pivots, state.distances)
 
     start = _Pursuit(
         ActiveSet.empty(energy),
@@ -68,5 +69,6 @@ def pursue_positive(problem: Problem, sparsity: int, max_residual: Array, order_
         jnp.ones_like(energy, bool),
         energy > limit,
         jnp.zeros_like(energy, jnp.int32),
+        jnp.ones_like(energy),
     )
-    return problem.codes(*in_stages(capacities(sparsity), start, run, lambda state: state.running, finish))
+    return in_stages(capacities(sparsity), start, run, lambda state: state.running, finish)

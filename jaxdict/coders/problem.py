@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool, Float, Inexact, Int
 
 from ..chunks import map_chunks
 from ..codes import Codes, Status, combine
-from ..linalg import abs_squared, adjoint, binary_scale, divide_or_zero, epsilon, gather, matmul, normalise, take
+from ..linalg import abs_squared, adjoint, binary_scale, divide_or_zero, epsilon, gather, matmul, normalise, over, take, times
 
 Result = TypeVar("Result")
 
@@ -32,22 +32,23 @@ class Problem(NamedTuple):
 
     def correlate(self, vectors: Inexact[Array, "n features"]) -> Inexact[Array, "n atoms"]:
         products = matmul(vectors, adjoint(self.unit))
-        return products if self.stretch is None else products * self.stretch
+        return products if self.stretch is None else times(products, self.stretch)
 
     def atoms(self, indices: Int[Array, " n"]) -> Inexact[Array, "n features"]:
-        atoms = gather(self.unit, indices)
-        return (
-            self.observe(atoms) if self.stretch is None else self.observe(atoms) * take(self.stretch, indices)[:, None]
-        )
+        atoms = self.observe(gather(self.unit, indices))
+        return atoms if self.stretch is None else times(atoms, take(self.stretch, indices)[:, None])
 
     def synthesise(self, values: Array, indices: Array | None = None) -> Inexact[Array, "n features"]:
         if self.stretch is not None:
-            values = values * at_slots(self.stretch, indices)
+            values = times(values, at_slots(self.stretch, indices))
         return self.observe(combine(values, indices, self.unit))
+
+    def residuals(self, values: Array, indices: Array | None = None) -> Inexact[Array, "n features"]:
+        return self.signals - self.synthesise(values, indices)
 
     def codes(self, values: Array, indices: Array | None, converged: Bool[Array, " n"]) -> Codes:
         """A solution, in the caller's units."""
-        values = values * at_slots(self.inverse_norms, indices) * self.scale[:, None]
+        values = times(times(values, at_slots(self.inverse_norms, indices)), self.scale[:, None])
         status = jnp.where(converged, Status.OK, Status.NOT_CONVERGED)
         status = jnp.where(self.finite & jnp.isfinite(values).all(-1), status, Status.NON_FINITE)
         indices = None if indices is None else jnp.where(values != 0, indices, 0)
@@ -78,7 +79,7 @@ def restate(
     peak = jnp.where(jnp.isfinite(signals), jnp.abs(signals), jnp.inf).max(-1)
     finite = peak < jnp.inf
     scale = binary_scale(jnp.full_like(peak, jnp.where(finite, peak, 0).max()) if joint else peak)
-    signals = jnp.where(finite[:, None], signals, 0) / scale[:, None]
+    signals = over(jnp.where(finite[:, None], signals, 0), scale[:, None])
     return Problem(unit, inverse_norms, signals, scale, finite, mask, stretch)
 
 

@@ -1,97 +1,107 @@
-"""Penalised least squares by proximal descent, to a certified duality gap. It serves every penalty."""
+"""Penalised least squares by FISTA, to a certified duality gap. It serves every penalty."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Inexact
+from jaxtyping import Array, Bool, Float, Inexact, Int
 
 from ..chunks import anywhere
-from ..linalg import abs_squared, divide_or_zero, epsilon, squared_norm
-from ..proximal import Descent, gram_bound, shrink
+from ..linalg import abs_squared, divide_or_zero, epsilon, matmul, norm
+from ..proximal import Descent, gram_bound
+from ..sharding import vary_like
+from .accuracy import rounding_error
+from .duality import duality_gap
+from .penalty import Penalty
 from .problem import Problem
 
 _STEPS_PER_CHECK = 20
 
 
-class Penalty(NamedTuple):
-    """`Σ_groups l1 |v_group| + ½ Σ l2 |v|²`, on the coefficients of a `Problem`."""
+class _Progress(NamedTuple):
+    """The steps move small offsets from `base`. With its residual carried along, that doubles the precision."""
 
-    l1: Float[Array, "n atoms"]  # The same throughout a group.
-    l2: Float[Array, "#n atoms"]
-    positive: bool
-    magnitudes: Callable[[Array], Array] | None  # The norm of each entry's group; None if each is alone.
-    total: Callable[[Array], Array]  # Sums over each separate problem, keeping the axes.
-
-    def pull(self, correlations: Array) -> Array:
-        """The size of the part of the correlations that the penalty has to hold back."""
-        allowed = jnp.maximum(correlations, 0) if self.positive else correlations
-        return jnp.abs(allowed) if self.magnitudes is None else self.magnitudes(allowed)
-
-    def cost(self, values: Array) -> Array:
-        """The l1 term, as a share for each entry."""
-        size = (
-            jnp.abs(values) if self.magnitudes is None else divide_or_zero(abs_squared(values), self.magnitudes(values))
-        )
-        return jnp.where(values == 0, 0, self.l1 * size)
-
-    def proximal(self, values: Array, step: Array) -> Array:
-        values = jnp.maximum(values, 0) if self.positive else values
-        magnitudes = None if self.magnitudes is None else self.magnitudes(values)
-        return shrink(values, step * self.l1, magnitudes) / (1 + step * self.l2)
-
-
-def certify(problem: Problem, penalty: Penalty, values: Array, tolerance: Array) -> tuple[Bool[Array, "#n 1"], Array]:
-    """Whether the duality gap is within `tolerance` times the objective, or is only rounding; and that objective.
-
-    The dual point is the residual, shrunk until it is feasible. The gap is written so that nothing
-    of the size of the signal's energy cancels in it.
-    """
-    total = penalty.total
-    residuals = problem.signals - problem.synthesise(values)
-    correlations = problem.correlate(residuals) - penalty.l2 * values
-    misfit = total(abs_squared(residuals)) + total(penalty.l2 * abs_squared(values))
-    cost, lengths = total(penalty.cost(values)), jnp.abs(values).sum(1, keepdims=True)
-    noise = 2 * epsilon(values) * (jnp.sqrt(squared_norm(problem.signals))[:, None] + lengths)
-    pull = penalty.pull(correlations) - penalty.pull(jnp.broadcast_to(noise, values.shape))
-    shrinkage = jnp.where(pull > penalty.l1, 1 - penalty.l1 / pull, 0).max(1, keepdims=True)
-    shrinkage = shrinkage if len(shrinkage) == len(cost) else shrinkage.max(0, keepdims=True)
-    gap = shrinkage**2 * misfit / 2 + cost - (1 - shrinkage) * total((values * correlations.conj()).real)
-    objective = misfit / 2 + cost
-    return gap <= tolerance * objective + total(noise * lengths), objective
+    steps: Int[Array, ""]
+    base: Inexact[Array, "n atoms"]
+    residuals: Inexact[Array, "n features"]
+    offsets: Descent
+    # What l1 is multiplied by. From zero, FISTA would take about 1 / l1 steps to make a code sparse.
+    boost: Float[Array, "#n 1"]
+    converged: Bool[Array, "#n 1"]
+    done: Bool[Array, "#n 1"]
 
 
 def descend(
     problem: Problem,
     penalty: Penalty,
-    start: Inexact[Array, "n atoms"],
     tolerance: Array,
     max_steps: int,
+    start: Inexact[Array, "n atoms"],
+    wanted: Bool[Array, " n"],
 ) -> tuple[Inexact[Array, "n atoms"], Bool[Array, " n"]]:
-    """The values, and which met the tolerance."""
-    done, objective = certify(problem, penalty, start, tolerance)
+    """The values, and which met the tolerance. The signals that are not `wanted` keep their `start`."""
 
-    def improve() -> tuple[Array, Array]:
+    def run() -> tuple[Array, Array]:
         step = 1 / gram_bound(problem.unit)  # A mask can only lower the curvature.
         step = step if problem.stretch is None else divide_or_zero(step, problem.stretch**2)
+        first = _start(problem, penalty, start, wanted)
+        # The boost is gone by half time, even if its stages have not converged.
+        slowest_fall = first.boost ** (2 * _STEPS_PER_CHECK / max_steps)
 
-        def proximal_step(values: Array) -> Array:
-            return penalty.proximal(
-                values + step * problem.correlate(problem.signals - problem.synthesise(values)), step
+        def advance(state: _Progress) -> _Progress:
+            boosted = penalty._replace(l1=penalty.l1 * state.boost)
+            moved = _take_steps(problem, boosted, step, state, min(_STEPS_PER_CHECK, max_steps))
+            gap, objective = _excess_gap(problem, boosted, moved)
+            converged = (gap <= tolerance * objective) & (state.boost == 1)
+            # The gap only bounds the square of a code's error, and float64 has the digits to close that too.
+            aim = tolerance if epsilon(gap) > 1e-10 else jnp.minimum(tolerance, tolerance**2)
+            fall = jnp.where(gap <= objective / 100, jnp.maximum(slowest_fall, 4), slowest_fall)
+            moved = moved._replace(
+                boost=jnp.maximum(state.boost / fall, 1), converged=converged, done=converged & (gap <= aim * objective)
             )
-
-        def advance(carry: tuple[int, Descent, Array]) -> tuple[int, Descent, Array]:
-            steps, state, done = carry
-            moved = state.advance(proximal_step, penalty.total, min(_STEPS_PER_CHECK, max_steps))
             # A finished signal keeps its code, which so does not depend on its neighbours.
-            moved = moved._replace(values=jnp.where(done, state.values, moved.values))
-            return steps + _STEPS_PER_CHECK, moved, done | certify(problem, penalty, moved.values, tolerance)[0]
+            kept = jax.tree.map(lambda old, new: jnp.where(state.done, old, new), state[1:], moved[1:])
+            return _Progress(state.steps + _STEPS_PER_CHECK, *kept)
 
-        useful = done | (objective <= penalty.total(abs_squared(problem.signals)) / 2)
-        first = Descent.start(jnp.where(useful, start, 0), penalty.total)
-        _, last, finished = lax.while_loop(lambda c: (c[0] < max_steps) & ~c[2].all(), advance, (0, first, done))
-        return last.values, finished
+        last = lax.while_loop(lambda state: (state.steps < max_steps) & ~state.done.all(), advance, first)
+        return last.base, jnp.broadcast_to(last.converged[:, 0], len(start))
 
-    values, finished = lax.cond(anywhere(~done), improve, lambda: (start, done))
-    return values, jnp.broadcast_to(finished[:, 0], len(values))
+    return lax.cond(anywhere(wanted), run, lambda: (start, jnp.zeros_like(wanted)))
+
+
+def _start(problem: Problem, penalty: Penalty, values: Array, wanted: Array) -> _Progress:
+    residuals = problem.residuals(values)
+    pull = penalty.pull(problem.correlate(residuals))
+    ratios = jnp.minimum(divide_or_zero(pull, penalty.l1), epsilon(pull) ** -2).max(1, keepdims=True)
+    done = penalty.total(wanted[:, None].astype(pull.dtype)) == 0
+    boost = jnp.maximum((ratios if len(ratios) == len(done) else ratios.max(0, keepdims=True)) / 100, 1)
+    offsets = Descent.start(jnp.zeros_like(values), penalty.total)
+    return vary_like(_Progress(jnp.zeros((), jnp.int32), values, residuals, offsets, boost, done, done), residuals)
+
+
+def _take_steps(problem: Problem, penalty: Penalty, step: Array, state: _Progress, steps: int) -> _Progress:
+    def proximal_step(offsets: Array) -> Array:
+        gradient = problem.correlate(state.residuals - problem.synthesise(offsets))
+        return penalty.proximal(state.base, offsets + step.astype(gradient.dtype) * gradient, step)
+
+    offsets = state.offsets.advance(proximal_step, penalty.total, steps)
+    base = lax.optimization_barrier(state.base + offsets.values)  # Or XLA may cancel the rounding away.
+    taken = base - state.base
+    return state._replace(
+        base=base,
+        residuals=state.residuals - problem.synthesise(taken),
+        offsets=Descent(offsets.values - taken, offsets.lookahead - taken, offsets.age),
+    )
+
+
+def _excess_gap(problem: Problem, penalty: Penalty, state: _Progress) -> tuple[Array, Array]:
+    """The part of the duality gap that rounding does not explain, and the objective."""
+    values, duals = state.base, state.residuals - problem.synthesise(state.offsets.values)
+    noise = 2 * epsilon(values) * matmul(jnp.abs(duals), jnp.abs(problem.unit).T)
+    noise = noise if problem.stretch is None else noise * problem.stretch
+    noise += 2 * epsilon(values) * penalty.l2 * jnp.abs(values)
+    gap, objective = duality_gap(problem, penalty, values, problem.residuals(values), duals, noise)
+    rounding = rounding_error(norm(problem.signals), jnp.abs(values).sum(1))[:, None]
+    excused = penalty.total(8 * abs_squared(rounding) + norm(duals)[:, None] * rounding)
+    return jnp.minimum(gap, objective) - excused, objective

@@ -9,10 +9,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Inexact, Int
 
-from ..codes import Codes
-from ..linalg import abs_squared, gather, squared_norm, take
+from ..linalg import abs_squared, gather, squared_norm, take, times
 from .problem import Problem
-from .selection import above_noise, best_atoms, capacities, in_stages, independent, widen
+from .selection import GreedyFit, above_noise, best_atoms, capacities, in_stages, independent, widen
 
 
 class _Pursuit(NamedTuple):
@@ -24,9 +23,10 @@ class _Pursuit(NamedTuple):
     values: Inexact[Array, "n slots"]
     directions: Inexact[Array, "slots n features"]
     recipes: Inexact[Array, "slots n slots"]  # Each direction's coefficients over the chosen atoms.
+    least_pivots: Float[Array, " n"]
 
 
-def pursue(problem: Problem, sparsity: int, max_residual: Array, order_recursive: bool) -> Codes:
+def pursue(problem: Problem, sparsity: int, max_residual: Array, order_recursive: bool) -> GreedyFit:
     """Keeps the residuals themselves: right for any mask, tolerance and size of dictionary."""
     signals = problem.signals
     count, features = signals.shape
@@ -40,11 +40,11 @@ def pursue(problem: Problem, sparsity: int, max_residual: Array, order_recursive
         # On a CPU, XLA runs this loop faster than the same sum as a product or a reduction.
         direction = lax.fori_loop(0, len(overlaps), lambda i, v: v - overlaps[i] * state.directions[i], atoms, unroll=8)
         slot = (jnp.arange(len(overlaps)) == state.size)[None]
-        recipe = slot - (overlaps * state.recipes).sum(0)
+        recipe = slot.astype(atoms.dtype) - (overlaps * state.recipes).sum(0)
         pivots = squared_norm(direction)
         helps = state.running & independent(pivots) & above_noise(take(correlations, chosen), energy)
         inverse = jnp.where(helps, lax.rsqrt(pivots), 0)[:, None]
-        direction, recipe = direction * inverse, recipe * inverse
+        direction, recipe = times(direction, inverse), times(recipe, inverse)
         projection = (state.residuals * direction.conj()).sum(-1, keepdims=True)
         residuals = state.residuals - projection * direction
         return _Pursuit(
@@ -56,6 +56,7 @@ def pursue(problem: Problem, sparsity: int, max_residual: Array, order_recursive
             state.values + projection * recipe,
             state.directions.at[state.size].set(direction),
             state.recipes.at[state.size].set(recipe),
+            jnp.minimum(state.least_pivots, jnp.where(helps, pivots, 1)),
         )
 
     def run(state: _Pursuit, slots: int) -> _Pursuit:
@@ -67,9 +68,9 @@ def pursue(problem: Problem, sparsity: int, max_residual: Array, order_recursive
         )
         return lax.while_loop(lambda state: state.running.any() & (state.size < slots), step, state)
 
-    def finish(state: _Pursuit) -> tuple[Array, Array, Array]:
-        reached = (max_residual == 0) | (squared_norm(state.residuals) <= limit)
-        return widen(state.values, sparsity, 1), widen(state.indices, sparsity, 1), reached
+    def finish(state: _Pursuit) -> GreedyFit:
+        values, indices = widen(state.values, sparsity, 1), widen(state.indices, sparsity, 1)
+        return GreedyFit(values, indices, squared_norm(state.residuals), state.least_pivots, state.distances)
 
     start = _Pursuit(
         jnp.zeros((), jnp.int32),
@@ -80,11 +81,12 @@ def pursue(problem: Problem, sparsity: int, max_residual: Array, order_recursive
         jnp.zeros_like(signals, shape=(count, 1)),
         jnp.zeros_like(signals, shape=(1, count, features)),
         jnp.zeros_like(signals, shape=(1, count, 1)),
+        jnp.ones_like(energy),
     )
-    return problem.codes(*in_stages(capacities(sparsity), start, run, lambda state: state.running, finish))
+    return in_stages(capacities(sparsity), start, run, lambda state: state.running, finish)
 
 
-def pursue_with_gram(problem: Problem, gram: Array, sparsity: int, order_recursive: bool) -> Codes:
+def pursue_with_gram(problem: Problem, gram: Array, sparsity: int, order_recursive: bool) -> GreedyFit:
     """Updates the correlations from rows of the Gram matrix, in unrolled steps.
 
     About twice as fast on a CPU, but only for a few atoms, with no mask and no tolerance.
@@ -93,15 +95,17 @@ def pursue_with_gram(problem: Problem, gram: Array, sparsity: int, order_recursi
     correlations = problem.correlate(problem.signals)
     distances = jnp.ones_like(correlations.real) if order_recursive else None
     running = jnp.ones_like(energy, bool)
+    least_pivots = jnp.ones_like(energy)
     rows: list[Array] = []  # Each orthogonal direction's products with all the atoms.
     steps = []
     for _ in range(sparsity):
-        chosen = best_atoms(correlations, distances)
+        chosen, last_ranked = best_atoms(correlations, distances), distances
         overlaps = [take(row, chosen).conj() for row in rows]
         correlation = take(correlations, chosen)
         pivots = jnp.ones_like(energy) - sum(map(abs_squared, overlaps))
         running &= independent(pivots) & above_noise(correlation, energy)
-        inverse = jnp.where(running, lax.rsqrt(pivots), 0)
+        least_pivots = jnp.minimum(least_pivots, jnp.where(running, pivots, 1))
+        inverse = jnp.where(running, lax.rsqrt(pivots), 0).astype(gram.dtype)
         row = gather(gram, chosen)
         for overlap, earlier in zip(overlaps, rows, strict=True):
             row -= overlap[:, None] * earlier
@@ -121,4 +125,4 @@ def pursue_with_gram(problem: Problem, gram: Array, sparsity: int, order_recursi
         return values - factor[slot] * (values[slot] * inverses[slot])[None]
 
     values = lax.fori_loop(0, sparsity, substitute, projections) * inverses
-    return problem.codes(values.T, indices.T, jnp.ones_like(running))
+    return GreedyFit(values.T, indices.T, energy - abs_squared(projections).sum(0), least_pivots, last_ranked)

@@ -2,16 +2,24 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Inexact, Int
 
 from ..chunks import anywhere
 from ..linalg import abs_squared, argmax, epsilon
 
 State = TypeVar("State")
+
+
+class GreedyFit(NamedTuple):
+    values: Inexact[Array, "n slots"]
+    indices: Int[Array, "n slots"]
+    misfits: Float[Array, " n"]  # The squared residual, as the search knew it.
+    least_pivots: Float[Array, " n"]  # The least squared distance of a new atom from the span.
+    distances: Float[Array, "n atoms"] | None  # Of every atom, squared, if they were ranked by that.
 
 
 def independent(pivots: Float[Array, " *n"]) -> Bool[Array, " *n"]:
@@ -29,9 +37,8 @@ def best_atoms(correlations: Array, distances: Float[Array, "n atoms"] | None) -
     scores = abs_squared(correlations)
     if distances is None:
         return argmax(scores)
-    # Atoms very near the span are ranked as if they were not: a run of them would ruin the conditioning.
-    safe = 0.02 if distances.dtype == jnp.float32 else 1e-6
-    return argmax(jnp.where(independent(distances), scores / jnp.maximum(distances, safe), 0))
+    # Raising each distance by its error gives a tie to the atom furthest from the span.
+    return argmax(scores / (jnp.abs(distances) + 8 * epsilon(distances)))
 
 
 def widen(array: Array, size: int, *axes: int) -> Array:

@@ -11,10 +11,10 @@ from jax import lax
 from jaxtyping import Array
 
 from ..cholesky import inverse_factor
-from ..chunks import chunk_size, scan_chunks
+from ..chunks import anywhere, chunk_size, scan_chunks
 from ..codes import Codes, Status, combine
 from ..derivatives import solve_positive
-from ..linalg import abs_squared, adjoint, divide_or_zero, einsum, epsilon, matmul, normalise
+from ..linalg import abs_squared, adjoint, divide_or_zero, einsum, epsilon, gather, matmul, normalise, times
 from .problem import at_slots
 
 if TYPE_CHECKING:
@@ -51,17 +51,24 @@ def least_squares_tangent(codes: Codes, primals: tuple, tangents: tuple) -> Arra
 
     def tangent(indices: Array, mask: Array | None, values: Array, signals: Array, d_signals: Array) -> Array:
         used, lengths = values != 0, norms[indices, 0]
-        if gram is None:
-            atoms = D[indices] if mask is None else jnp.where(mask[:, None], D[indices], 0)
-            overlaps = einsum("nsf,ntf->nst", atoms, atoms.conj())
-        else:
-            overlaps = gram.ravel()[indices[:, :, None] * len(D) + indices[:, None]]
-        identity = jnp.eye(slots, dtype=values.dtype)[None]
-        overlaps = jnp.where(
-            used[:, :, None] & used[:, None], overlaps * (1 + 4 * epsilon(values) * identity), identity
-        )
-        right = jnp.where(used, _correlation_change(D, dD, values * lengths, indices, signals, d_signals, mask), 0)
-        whitener = inverse_factor(overlaps)
+        identity, eps = jnp.eye(slots, dtype=values.dtype)[None], epsilon(values)
+
+        def atoms() -> Array:
+            return jnp.where(used[:, :, None] & (True if mask is None else mask[:, None]), gather(D, indices), 0)
+
+        def products(atoms: Array) -> Array:
+            return einsum("nsf,ntf->nst", atoms, atoms.conj())
+
+        def whiten(overlaps: Array) -> Array:
+            raised = overlaps * (1 + 2 * slots**0.5 * eps * identity)
+            return inverse_factor(jnp.where(used[:, :, None] & used[:, None], raised, identity))
+
+        overlaps = products(atoms()) if gram is None else gather(gram.ravel(), indices[:, :, None] * len(D) + indices[:, None])
+        first = whiten(overlaps)
+        # Among nearly dependent atoms, the first factor is only good enough to condition a second.
+        rough = abs_squared(first) * jnp.diagonal(overlaps, axis1=1, axis2=2).real[:, None] > eps**-0.5
+        whitener = lax.cond(anywhere(rough), lambda: matmul(whiten(products(matmul(first, atoms()))), first), lambda: first)
+        right = jnp.where(used, _correlation_change(D, dD, times(values, lengths), indices, signals, d_signals, mask), 0)
         white = (whitener.conj() * right[:, None]).sum(2)
         return divide_or_zero((whitener * white[:, :, None]).sum(1), lengths)
 
@@ -81,17 +88,18 @@ def penalised_tangent(codes: Codes, primals: tuple, tangents: tuple) -> Array:
         magnitudes = coder.magnitudes(values)
         free = values > 0 if coder.positive else magnitudes > 0
         directions = divide_or_zero(values, magnitudes)
-        bending = divide_or_zero(l1, magnitudes) if curved else 0
+        bending = divide_or_zero(l1, magnitudes) if curved else jnp.zeros_like(l1)
 
         def hessian(step: Array) -> Array:
             step = jnp.where(free, step, 0)
             fit = matmul(step, D)
-            image = matmul(fit if mask is None else jnp.where(mask, fit, 0), adjoint(D)) + l2 * step
+            image = matmul(fit if mask is None else jnp.where(mask, fit, 0), adjoint(D)) + times(step, l2)
             if curved:
-                image += bending * (step - directions * coder.group_sums((directions.conj() * step).real))
+                image += times(step - times(directions, coder.group_sums((directions.conj() * step).real)), bending)
             return jnp.where(free, image, 0)
 
-        right = _correlation_change(D, dD, values, None, signals, d_signals, mask) - d_l2 * values - d_l1 * directions
+        right = _correlation_change(D, dD, values, None, signals, d_signals, mask)
+        right -= times(values, d_l2) + times(directions, d_l1)
         squares = abs_squared(D).sum(1)[None] if mask is None else matmul(mask.astype(l1.dtype), abs_squared(D).T)
         diagonal = jnp.where(free, squares + l2 + bending, 0)
         return solve_positive(hessian, jnp.where(free, right, 0), diagonal, coder.total)

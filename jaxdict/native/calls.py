@@ -85,8 +85,8 @@ def atom_sweep(dictionary: Array, gram: Array, pull: Array, step_size: Array, *,
 
 
 def ksvd_sweep(
-    dictionary: Array, residuals: Array, indices: Array, values: Array, mask: Array | None, **settings: Any
+    dictionary: Array, residuals: Array, indices: Array, values: Array, mask: Array | None, inertia: Array, **settings: Any
 ) -> Array:
     results = [(dictionary.shape, dictionary.dtype), (residuals.shape, residuals.dtype)]
     observed = jnp.zeros(0, bool) if mask is None else mask
-    return _call("ksvd", results, values, indices, dictionary, residuals, observed, **settings)[0]
+    return _call("ksvd", results, values, indices, dictionary, residuals, observed, inertia, **settings)[0]

@@ -6,10 +6,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Inexact
 
-from ..chunks import by_platform
 from ..derivatives import differentiated_as
-from ..linalg import divide_or_zero, matmul, normalise_or
+from ..linalg import divide_or_zero, matmul, normalise_or, times
 from ..native import calls
+from ..native.dispatch import dispatch
 
 
 def sweep_atoms(
@@ -25,18 +25,17 @@ def sweep_atoms(
     minimiser of `½ tr(DᴴAD) − tr(DᴴB)` given the others.
     """
     smooth = functools.partial(_sweep, positive=positive)
-
-    def fast(*operands: Array) -> Array:
-        kernel = functools.partial(calls.atom_sweep, *operands, positive=positive)
-        return by_platform(lambda _: smooth(*operands), kernel) if calls.handles(dictionary) else smooth(*operands)
-
+    kernel = functools.partial(calls.atom_sweep, positive=positive)
+    fast = smooth
+    if calls.handles(dictionary):
+        fast = functools.partial(dispatch, kernel, lambda *operands: smooth(*operands[:-1]))
     return differentiated_as(smooth, fast)(dictionary, gram, pull, jnp.asarray(step_size, dictionary.real.dtype))
 
 
 def _sweep(dictionary: Array, gram: Array, pull: Array, rate: Array, positive: bool) -> Array:
     def move(changes: Array, atom: Array) -> tuple[Array, Array]:
         old, weight = dictionary[atom], gram[atom, atom].real
-        target = old + rate * divide_or_zero(pull[atom] - matmul(gram[atom], changes), weight)
+        target = old + times(divide_or_zero(pull[atom] - matmul(gram[atom], changes), weight), rate)
         fresh = jnp.where(weight > 0, normalise_or(jnp.maximum(target, 0) if positive else target, old), old)
         return changes.at[atom].set(fresh - old), fresh
 

@@ -1,44 +1,18 @@
 // Sparse Bayesian learning, as in coders/evidence.py, on just the observed entries and the live atoms.
 
-// A matrix read through strides, so that a transpose costs nothing.
-template <class T>
-struct Strided {
-  const T* data;
-  Index row_stride, column_stride;
-};
-
-// out = left (Rows × inner) times right (inner × columns), for `columns` in whole vectors.
-template <Index Rows, Index Vectors, class T>
-void multiply(Strided<T> left, const T* right, Index inner, Index columns, Index stride, T* out) {
-  for (; columns >= Vectors * kLanes<T>; columns -= Vectors * kLanes<T>) {
-    Vector<T> sums[Rows][Vectors] = {};
-    for (Index i = 0; i < inner; ++i) {
-      for (Index row = 0; row < Rows; ++row) {
-        const T factor = left.data[row * left.row_stride + i * left.column_stride];
-        for (Index v = 0; v < Vectors; ++v) sums[row][v] += factor * load(right + i * stride + v * kLanes<T>);
-      }
-    }
-    for (Index row = 0; row < Rows; ++row) {
-      for (Index v = 0; v < Vectors; ++v) store(out + row * stride + v * kLanes<T>, sums[row][v]);
-    }
-    right += Vectors * kLanes<T>, out += Vectors * kLanes<T>;
-  }
-  if constexpr (Vectors > 1) multiply<Rows, Vectors - 1>(left, right, inner, columns, stride, out);
-}
-
 template <class T>
 class Bayes {
  public:
   Bayes(const BayesTask<T>& task)
       : task_(task), limit_(round_up(task.features, kLanes<T>)), atoms_(task.atoms), seen_(limit_),
-        rows_(task.atoms * limit_), scaled_((task.atoms + kRows) * limit_), covariance_((limit_ + kRows) * limit_),
-        factor_(2 * limit_ * limit_), whitener_(limit_ * limit_), block_(kRows * limit_), entries_(limit_),
-        white_(limit_), spare_(2 * limit_), priors_(task.atoms), means_(task.atoms), shares_(task.atoms) {}
+        rows_(task.atoms * limit_), scaled_((task.atoms + limit_ + kRows) * limit_), block_(kRows * limit_),
+        entries_(limit_), white_(limit_), residual_(limit_), first_(limit_), second_(limit_), priors_(task.atoms),
+        means_(task.atoms), shares_(task.atoms), ratios_(task.atoms), pruned_(task.atoms) {}
 
   // `start` and `step` return whether another step should follow.
   bool start(const Signal<T>& signal) {
     signal_ = &signal;
-    size_ = live_ = steps_ = 0;
+    size_ = live_ = dead_ = steps_ = 0;
     for (Index f = 0; f < task_.features; ++f) {
       if (!signal.observed || signal.observed[f]) seen_[size_++] = f;
     }
@@ -50,22 +24,21 @@ class Bayes {
     for (Index k = 0; k < task_.atoms; ++k) {
       if (!(signal.inverse_norm(k) > 0)) continue;
       const T prior = given ? square(std::sqrt(given[k]) / unit_of(k)) : signal.energy / visible;
-      if (!(prior > 0)) continue;
-      compact(signal.unit + k * task_.features, signal.stretch ? signal.stretch[k] : 1, rows_ + live_ * stride_);
-      atoms_[live_] = k, priors_[live_] = prior, means_[live_] = 0;
-      ++live_;
+      if (prior > 0) admit(k, prior);
     }
     const T power = signal.energy / std::max<Index>(size_, 1);
     noise_ = task_.learns_noise ? power / 10 : square(*task_.noise_std[signal.item] / signal.scale);
     least_noise_ = visible >= size_ ? square(*task_.min_noise[signal.item]) * power : 0;
     if (task_.learns_noise) noise_ = std::max(noise_, least_noise_);
-    converged_ = infer();
+    infer();
+    converged_ = is_stationary();
     return !converged_ && task_.steps > 0;
   }
 
   bool step() {
     update();
-    converged_ = infer();
+    infer();
+    converged_ = is_stationary();
     return !converged_ && ++steps_ < task_.steps;
   }
 
@@ -78,17 +51,18 @@ class Bayes {
       const Index k = atoms_[i];
       finite &= std::isfinite(mean[k] = means_[i] * unit_of(k));
       prior[k] = priors_[i] * square(unit_of(k));
-      variance[k] = prior[k] * std::max(1 - shares_[i], T(0));
+      variance[k] = prior[k] * (1 - shares_[i]);
     }
     T cost = dot(white_.data(), white_.data(), stride_) + size_ * (std::log(T(2 * M_PI)) + 2 * std::log(signal.scale));
-    for (Index f = 0; f < size_; ++f) cost -= 2 * std::log(whitener_[f * stride_ + f]);
+    cost += first_.log_determinant() + (rough_ ? second_.log_determinant() : 0);
     *task_.log_evidence[signal.item] = -cost / 2;
     *task_.noise[signal.item] = std::sqrt(noise_) * signal.scale;
-    *task_.status[signal.item] = !finite ? kNonFinite : converged_ ? kOk : kNotConverged;
+    const bool unresolved = !task_.learns_noise && 2 * noise_ < effective_noise_ && noise_ * size_ > square(kEpsilon<T> / 4) * signal.energy;
+    *task_.status[signal.item] = !finite ? kNonFinite : converged_ && !unresolved ? kOk : kNotConverged;
   }
 
  private:
-  static constexpr Index kRows = 6, kVectors = kRegisters == 32 ? 4 : 2;
+  static constexpr T kSlightShare = 0.05;
 
   static T square(T value) { return value * value; }
   T unit_of(Index atom) const { return signal_->inverse_norm(atom) * signal_->scale; }
@@ -98,92 +72,150 @@ class Bayes {
     std::fill(to + size_, to + stride_, T(0));
   }
 
-  // The posterior under the present priors. Returns whether the means have stopped moving.
-  bool infer() {
+  void compact_atom(Index atom, T* to) const {
+    compact(signal_->unit + atom * task_.features, signal_->stretch ? signal_->stretch[atom] : 1, to);
+  }
+
+  void admit(Index atom, T prior) {
+    compact_atom(atom, rows_ + live_ * stride_);
+    atoms_[live_] = atom;
+    priors_[live_++] = prior;
+  }
+
+  // The posterior under the present priors. coders/whitening.py says why it may take two factors.
+  void infer() {
     T total = 0;
     for (Index i = 0; i < live_; ++i) {
       const T deviation = std::sqrt(priors_[i]);
       total += priors_[i];
       for (Index f = 0; f < stride_; f += kLanes<T>) store(scaled_ + i * stride_ + f, deviation * load(rows_ + i * stride_ + f));
     }
-    std::fill_n(scaled_ + live_ * stride_, kRows * stride_, T(0));
-    jitter_ = std::max(noise_, 4 * kEpsilon<T> * (total + signal_->energy));
-    if (!(jitter_ > 0)) jitter_ = 1;
-    for (Index f = 0; f < size_; f += kRows) {
-      const Index first = f / kLanes<T> * kLanes<T>;  // The upper triangle is enough.
-      multiply<kRows, kVectors>({scaled_ + f, 1, stride_}, scaled_ + first, live_, stride_ - first, stride_,
-                                covariance_ + f * stride_ + first);
-    }
-    factorise();
-    multiply<1, kVectors>({entries_, 0, 1}, whitener_.data(), size_, stride_, stride_, white_.data());
-
-    T change = 0, peak = 0;
-    for (Index first = 0; first < live_; first += kRows) {
-      for (Index f = 0; f < stride_; f += 2 * kLanes<T>) {  // The whitener is upper triangular.
-        const Index end = std::min(f + 2 * kLanes<T>, stride_);
-        multiply<kRows, 2>({scaled_ + first * stride_, stride_, 1}, whitener_ + f, std::min(end, size_), end - f, stride_, block_ + f);
+    const T floor = 4 * kEpsilon<T> * (total + signal_->energy);
+    effective_noise_ = std::max(noise_, 8 * kEpsilon<T> * floor);
+    if (!(effective_noise_ > 0)) effective_noise_ = 1;
+    rough_ = effective_noise_ < 16 * floor;
+    first_.factorise(scaled_, live_, size_, std::max(effective_noise_, floor));
+    first_.template whiten<1>(entries_, white_);
+    if (rough_) {
+      for (Index i = 0; i < live_; i += kRows) {
+        first_.template whiten<kRows>(scaled_ + i * stride_, block_);
+        std::copy_n(block_.data(), kRows * stride_, scaled_ + i * stride_);
       }
-      for (Index i = first; i < std::min(first + kRows, live_); ++i) {
-        const T* whitened = block_ + (i - first) * stride_;
-        const T mean = std::sqrt(priors_[i]) * dot(whitened, white_.data(), stride_);
-        change = std::max(change, std::abs(mean - means_[i]));
-        peak = std::max(peak, std::abs(mean));
-        means_[i] = mean;
-        shares_[i] = dot(whitened, whitened, stride_);
-      }
+      first_.write_rows(std::sqrt(effective_noise_), scaled_ + live_ * stride_);
+      second_.factorise(scaled_, live_ + size_, size_, 0);
+      std::copy_n(white_.data(), stride_, residual_.data());
+      second_.template whiten<1>(residual_, white_);
+      measure_atoms();
+      refine();
     }
-    return change <= *task_.tolerance[signal_->item] * peak;
+    measure_atoms();
   }
 
-  // Cholesky's elimination on [C | I] leaves [U | U⁻ᵀ], where C = UᵀU. The whitener is U⁻¹.
-  void factorise() {
-    const Index wide = 2 * stride_;
-    std::fill_n(factor_.data(), size_ * wide, T(0));
-    std::fill_n(whitener_.data(), size_ * stride_, T(0));
-    for (Index f = 0; f < size_; ++f) {
-      const Index first = f / kLanes<T> * kLanes<T>, end = first + stride_ + kLanes<T>;
-      T* row = factor_ + f * wide;
-      multiply<1, 5>({factor_ + f, 0, wide}, factor_ + first, f, end - first, wide, spare_ + first);
-      std::copy(covariance_ + f * stride_ + first, covariance_ + (f + 1) * stride_, row + first);
-      const T inverse = 1 / std::sqrt(std::max(row[f] - spare_[f], T(0)) + jitter_);
-      for (Index k = first; k < end; k += kLanes<T>) store(row + k, inverse * (load(row + k) - load(spare_ + k)));
-      row[stride_ + f] = inverse;
-      for (Index i = 0; i <= f; ++i) whitener_[i * stride_ + f] = row[stride_ + i];
+  // A step of iterative refinement of `white_`, on the true residual.
+  void refine() {
+    find_residual();
+    for (Index f = 0; f < stride_; ++f) residual_[f] = entries_[f] - residual_[f];
+    subtract_rows(residual_.data(), means_.data(), rows_.data(), live_, stride_);
+    first_.template whiten<1>(residual_, block_);
+    second_.template whiten<1>(block_, residual_);
+    add_scaled(white_.data(), T(1), residual_.data(), stride_);
+  }
+
+  // What the posterior mean leaves of the signal: the noise variance times C⁻¹x.
+  void find_residual() {
+    for (Index f = 0; f < stride_; ++f) residual_[f] = effective_noise_ * white_[f];
+    if (rough_) second_.apply_transposed(residual_);
+    first_.apply_transposed(residual_);
+  }
+
+  void measure_atoms() {
+    for (Index first = 0; first < live_; first += kRows) {
+      (rough_ ? second_ : first_).template whiten<kRows>(scaled_ + first * stride_, block_);
+      for (Index i = first; i < std::min(first + kRows, live_); ++i) {
+        const T* whitened = block_ + (i - first) * stride_;
+        const T quality = dot(whitened, white_.data(), stride_), share = dot(whitened, whitened, stride_);
+        means_[i] = std::sqrt(priors_[i]) * quality;
+        shares_[i] = std::min(share, T(1));
+        ratios_[i] = share > 0 ? quality * quality / share : 0;
+      }
     }
+  }
+
+  static T gain(T ratio) { return (ratio - 1 - std::log(ratio)) / 2; }
+  bool unwanted(Index i) const { return ratios_[i] <= 1 - shares_[i]; }
+
+  // Whether no one variance could raise the log evidence by the tolerance. It also plans the next noise,
+  // and which pruned atom returns.
+  bool is_stationary() {
+    const T tolerance = *task_.tolerance[signal_->item] * size_;
+    determined_ = std::accumulate(shares_.data(), shares_ + live_, T(0));
+    returning_ = -1;
+    if (task_.learns_noise && !(plan_noise() <= tolerance)) return false;
+    for (Index i = 0; i < live_; ++i) {
+      const T share = shares_[i], ratio = ratios_[i];
+      if (!((unwanted(i) ? (-ratio * share / (1 - share) - std::log1p(-share)) / 2 : gain(ratio)) <= tolerance)) return false;
+    }
+    T highest = 1;
+    for (Index first = 0; first < dead_; first += kRows) {
+      const Index count = std::min(kRows, dead_ - first);
+      for (Index i = 0; i < count; ++i) compact_atom(pruned_[first + i], scaled_ + i * stride_);
+      first_.template whiten<kRows>(scaled_, block_);
+      if (rough_) second_.template whiten<kRows>(block_, scaled_);
+      for (Index i = 0; i < count; ++i) {
+        const T* whitened = (rough_ ? scaled_ : block_) + i * stride_;
+        const T precision = dot(whitened, whitened, stride_), ratio = square(dot(whitened, white_.data(), stride_)) / precision;
+        if (ratio > highest) highest = ratio, returning_ = first + i, returning_prior_ = (ratio - 1) / precision;
+      }
+    }
+    return gain(highest) <= tolerance;
+  }
+
+  // Sets `next_noise_`, and returns how far the log evidence could rise by changing the noise.
+  T plan_noise() {
+    find_residual();
+    const T misfit = dot(residual_.data(), residual_.data(), stride_);
+    const T freedom = std::max(size_ - determined_, T(1e-3));
+    const T least = 3 * determined_ > size_ ? std::min(least_noise_, noise_) : 0, best = std::max(misfit / freedom, least);
+    next_noise_ = task_.fixed_point ? best : std::max((misfit + effective_noise_ * determined_) / size_, least);
+    return best <= effective_noise_ && noise_ < effective_noise_ ? 0 : freedom * gain(best / effective_noise_);
   }
 
   void update() {
-    T determined = 0, largest = 0;
-    for (Index i = 0; i < live_; ++i) determined += shares_[i], largest = std::max(largest, priors_[i]);
-    if (task_.learns_noise) {
-      T misfit = 0;  // The residual is the noise variance times C⁻¹x.
-      for (Index f = 0; f < size_; ++f) misfit += square(jitter_ * dot(whitener_ + f * stride_, white_.data(), stride_));
-      const T freedom = std::max(size_ - determined, T(1e-3));
-      noise_ = std::max(task_.fixed_point ? misfit / freedom : (misfit + jitter_ * determined) / size_, least_noise_);
-    }
-    const T threshold = *task_.prune[signal_->item] * largest;
+    if (task_.learns_noise) noise_ = next_noise_;
+    T largest = 0;
+    for (Index i = 0; i < live_; ++i) largest = std::max(largest, priors_[i]);
+    const T small = *task_.prune[signal_->item] * largest, slight = kSlightShare * determined_ / live_;
     Index kept = 0;
     for (Index i = 0; i < live_; ++i) {
-      const T prior = priors_[i], share = shares_[i], power = square(means_[i]);
-      const T variance = prior * std::max(1 - share, T(0)), next = task_.fixed_point ? power / share : power + variance;
-      if ((next < threshold && power <= share * variance) || !(next > square(kEpsilon<T>) * largest)) continue;
+      const T factor = task_.fixed_point ? ratios_[i] : 1 + shares_[i] * (ratios_[i] - 1);
+      const T prior = factor * priors_[i], share = factor * shares_[i];
+      if ((prior < small && share < slight && unwanted(i)) || !(share > square(kEpsilon<T>))) {
+        pruned_[dead_++] = atoms_[i];
+        continue;
+      }
       if (kept < i) std::copy_n(rows_ + i * stride_, stride_, rows_ + kept * stride_);
-      atoms_[kept] = atoms_[i], means_[kept] = means_[i], priors_[kept] = next;
-      ++kept;
+      atoms_[kept] = atoms_[i];
+      priors_[kept++] = prior;
     }
     live_ = kept;
+    if (returning_ < 0) return;
+    admit(pruned_[returning_], returning_prior_);
+    pruned_[returning_] = pruned_[--dead_];
   }
 
   const BayesTask<T>& task_;
   const Index limit_;
   Scratch<Index> atoms_, seen_;
   Scratch<T> rows_, scaled_;  // The live atoms; and each times its prior's deviation.
-  Scratch<T> covariance_, factor_, whitener_, block_, entries_, white_, spare_;
-  Scratch<T> priors_, means_, shares_;  // A share, γ s, is how far the signal determines a coefficient.
+  Scratch<T> block_, entries_, white_, residual_;
+  Whitener<T> first_, second_;
+  Scratch<T> priors_, means_, shares_, ratios_;
+  Scratch<Index> pruned_;
   const Signal<T>* signal_ = nullptr;
-  Index size_ = 0, stride_ = 0, live_ = 0, steps_ = 0;  // `size_` entries are observed.
-  T noise_ = 0, least_noise_ = 0, jitter_ = 0;          // `jitter_` is `noise_`, kept above rounding.
-  bool converged_ = false;
+  Index size_ = 0, stride_ = 0, live_ = 0, dead_ = 0, steps_ = 0;  // `size_` entries are observed.
+  Index returning_ = -1;                                           // A position in `pruned_`.
+  T noise_ = 0, least_noise_ = 0, effective_noise_ = 0, next_noise_ = 0, determined_ = 0, returning_prior_ = 0;
+  bool rough_ = false, converged_ = false;
 };
 
 template <class T>

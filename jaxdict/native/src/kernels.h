@@ -3,8 +3,13 @@
 
 #include "simd.h"
 // Parts that the coders share.
+#include "accuracy.h"
+#include "qr.h"
 #include "signals.h"
 #include "support.h"
+#include "whitener.h"
+// What OMP and the lasso fall back on.
+#include "refinement.h"
 // One `run(task, queue)` each.
 #include "bayes.h"
 #include "ksvd.h"

@@ -5,7 +5,7 @@ class KsvdSweep {
  public:
   KsvdSweep(const KsvdTask<T>& task, Index item)
       : task_(task), features_(task.features), residuals_(task.scratch[item]),
-        mask_(task.mask ? task.mask[item] : nullptr), starts_(task.atoms + 2), weights_(features_) {
+        mask_(task.mask ? task.mask[item] : nullptr), inertia_(*task.inertia[item]), starts_(task.atoms + 2), weights_(features_) {
     std::copy_n(task.residuals[item], task.signals * features_, residuals_);
     group_users(task.indices[item], task.values[item]);
   }
@@ -55,6 +55,7 @@ class KsvdSweep {
     const Index features = features_;
     T* weights = weights_;
     T energy = 0;
+    if (begin == end) return false;
     std::fill_n(fresh, features, T(0));
     std::fill_n(weights, features, T(0));
     for (const User* user = begin; user < end; ++user) {
@@ -69,7 +70,7 @@ class KsvdSweep {
       for (Index f = 0; f < features; ++f) weights[f] += square * T(observed[f]);
     }
     for (Index f = 0; f < features; ++f) {
-      fresh[f] = old[f] + fresh[f] / (mask_ ? weights[f] + task_.damping * energy : energy);
+      fresh[f] = old[f] + fresh[f] / (inertia_ + (mask_ ? weights[f] + task_.damping * energy : energy));
     }
     return normalise(fresh, features);
   }
@@ -91,6 +92,7 @@ class KsvdSweep {
   const Index features_;
   T* residuals_;
   const std::uint8_t* mask_;
+  const T inertia_;
   std::vector<Index> starts_;
   std::vector<User> users_;
   Scratch<T> weights_;

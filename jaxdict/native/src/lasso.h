@@ -27,7 +27,7 @@ class Lasso {
     l2_ = *task_.l2[signal.item];
     tolerance_ = *task_.tolerance[signal.item];
     steps_ = checks_ = 0;
-    converged_ = false;
+    verdict_ = kOpen;
     std::copy_n(signal.correlations, task_.width, initial_.data());
     T* thresholds = thresholds_;
     for (Index k = 0, width = task_.width; k < width; ++k) thresholds[k] = penalty(k);
@@ -36,10 +36,12 @@ class Lasso {
   }
 
   bool step() {
-    if (++steps_ <= task_.max_steps && enter()) return true;
+    // A search that takes longer is creeping through rounding errors.
+    const bool in_time = ++steps_ <= std::min(task_.max_steps, 16 * (support_.size() + 4));
+    if (in_time && enter()) return true;
     // Rounding builds up in the running correlations, so the verdict rests on fresh ones.
     refresh_correlations();
-    if ((converged_ = gap_is_closed()) || ++checks_ == 8 || steps_ > task_.max_steps) return false;
+    if ((verdict_ = judge_gap()) != kOpen || ++checks_ == 4 || !in_time) return false;
     for (Index i = 0; i < support_.size(); ++i) support_.lower(i, excess(support_.atoms()[i], signs_[i]));
     settle();
     next_ = worst_violator();
@@ -49,17 +51,23 @@ class Lasso {
   void finish() {
     const Signal<T>& signal = *signal_;
     T* values = task_.values[signal.item];
-    bool finite = signal.finite;
+    Index size = support_.size();
+    bool finite = signal.finite, optimal = verdict_ == kClosed;
+    if (!optimal) {
+      const Goal goal{true, Positive, false, task_.atoms, task_.max_steps - steps_ + 1, l1_, l2_, tolerance_, 0};
+      optimal = refinement_.solve(signal, goal, support_.atoms(), values_, size);
+    }
     std::fill_n(values, task_.atoms, T(0));
-    for (Index i = 0; i < support_.size(); ++i) {
+    for (Index i = 0; i < size; ++i) {
       const Index atom = support_.atoms()[i];
       finite &= std::isfinite(values[atom] = values_[i] * signal.inverse_norm(atom) * signal.scale);
     }
-    *task_.status[signal.item] = !finite ? kNonFinite : converged_ ? kOk : kNotConverged;
+    *task_.status[signal.item] = !finite ? kNonFinite : optimal ? kOk : kNotConverged;
   }
 
  private:
   using Ranking = LassoRanking<T, Positive>;
+  enum Verdict { kOpen, kClosed, kHiddenByRounding };
 
   // The penalties on a unit atom's coefficient. The l2 term acts as an addition to the Gram diagonal.
   T penalty(Index atom) const { return l1_ * signal_->inverse_norm(atom); }
@@ -146,8 +154,8 @@ class Lasso {
     for (Index i = 0; i < size; ++i) signal.correlations[atoms[i]] -= ridge(atoms[i]) * values_[i];
   }
 
-  // The duality gap of coders/proximal_lasso.py.
-  bool gap_is_closed() const {
+  // As `plainly_optimal` in coders/duality.py.
+  Verdict judge_gap() const {
     const T* correlations = signal_->correlations;
     T length = 0, cost = 0, alignment = 0, misfit = signal_->energy;
     for (Index i = 0; i < support_.size(); ++i) {
@@ -158,7 +166,8 @@ class Lasso {
       misfit -= values_[i] * (initial_[atom] + correlations[atom]);
     }
     misfit = std::max(misfit, T(0));
-    const T noise = 2 * kEpsilon<T> * (std::sqrt(signal_->energy) + length);
+    const T noise = correlation_error(std::sqrt(signal_->energy), length);
+    if (!(noise <= std::sqrt(kEpsilon<T>) * least_penalty())) return kHiddenByRounding;
     T* shrinkages = row_;
     for (Index k = 0, width = task_.width; k < width; ++k) {
       const T pull = (Positive ? correlations[k] : std::abs(correlations[k])) - noise, limit = penalty(k);
@@ -168,16 +177,27 @@ class Lasso {
     for (Index k = 0; k < task_.width; k += kLanes<T>) largest = larger(largest, load(shrinkages + k));
     const T shrinkage = reduce<Largest>(largest);
     const T gap = shrinkage * shrinkage * misfit / 2 + cost - (1 - shrinkage) * alignment;
-    return gap <= tolerance_ * (misfit / 2 + cost) + noise * length;
+    return gap <= tolerance_ * (misfit / 2 + cost) + noise * length ? kClosed : kOpen;
+  }
+
+  // Over the atoms that the signal can see.
+  T least_penalty() const {
+    Vector<T> longest{};
+    for (Index k = 0; k < task_.width; k += kLanes<T>) {
+      const Vector<T> inverse = load(signal_->inverse_norms + k) * (signal_->stretch ? load(signal_->stretch + k) : Vector<T>{} + 1);
+      longest = larger(longest, inverse > 0 ? 1 / inverse : Vector<T>{});
+    }
+    return l1_ / reduce<Largest>(longest);
   }
 
   const LassoTask<T>& task_;
   Support<T> support_;
+  Refinement<T> refinement_;
   Scratch<T> thresholds_, initial_, row_, signs_, values_, fitted_;
   const Signal<T>* signal_ = nullptr;
   T l1_ = 0, l2_ = 0, tolerance_ = 0;
   Index next_ = -1, steps_ = 0, checks_ = 0;
-  bool converged_ = false;
+  Verdict verdict_ = kOpen;
 };
 
 template <class T>

@@ -9,6 +9,7 @@
 #include <numeric>
 #include <string_view>
 #include <utility>
+#include <vector>
 
 #include "parallel.h"
 #include "tasks.h"

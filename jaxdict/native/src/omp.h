@@ -11,7 +11,8 @@ struct OmpRanking {
     if constexpr (OrderRecursive) {
       const Vector<T> left = load(distances + k) - new_direction * new_direction;
       store(distances + k, left);
-      scores = left > kMinPivot<T> ? scores * magnitude(correlations) / larger(left, Vector<T>{} + kSafePivot<T>) : Vector<T>{};
+      // Raising each distance by its error gives a tie to the atom furthest from the span.
+      scores = scores * magnitude(correlations) / (magnitude(left) + 8 * kEpsilon<T>);
     }
     best.offer(scores);
   }
@@ -31,9 +32,12 @@ class Omp {
     limit_ = *task_.max_residual[signal.item] / signal.scale;
     energy_ = signal.energy;
     rounds_ = 0;
+    least_pivot_ = 1;
+    blind_ = false;
     if ((reached_ = within_limit())) return false;
     if (OrderRecursive) std::fill_n(distances_.data(), signal.width, T(1));
     next_ = best_atom();
+    blind_ = first_choice_is_blind();
     return true;
   }
 
@@ -41,6 +45,7 @@ class Omp {
     if (next_ < 0) return false;
     const T correlation = signal_->correlations[next_], pivot = support_.pivot(next_);
     if (!above_noise(correlation, signal_->energy) || !support_.independent(pivot, fitted_)) return false;
+    least_pivot_ = std::min(least_pivot_, pivot);
     if (!Positive && is_last(correlation * correlation / pivot)) {
       energy_ -= support_.add_last(next_, pivot, correlation);
       reached_ = within_limit();
@@ -58,9 +63,13 @@ class Omp {
     const Signal<T>& signal = *signal_;
     std::int32_t* indices = task_.indices[signal.item];
     T* values = task_.values[signal.item];
-    const Index size = support_.size();
-    bool finite = signal.finite;
+    Index size = support_.size();
+    bool finite = signal.finite, optimal = reached_ || !(limit_ > 0);
     support_.coefficients(fitted_);
+    if (!trusted()) {
+      const Goal goal{false, Positive, OrderRecursive, task_.sparsity, 100 * task_.sparsity, 0, 0, kTolerance, limit_};
+      optimal = refinement_.solve(signal, goal, support_.atoms(), fitted_, size = 0);
+    }
     for (Index i = 0; i < size; ++i) {
       indices[i] = std::int32_t(support_.atoms()[i]);
       values[i] = fitted_[i] * signal.inverse_norm(indices[i]) * signal.scale;
@@ -68,11 +77,57 @@ class Omp {
     }
     std::fill(indices + size, indices + task_.sparsity, 0);
     std::fill(values + size, values + task_.sparsity, T(0));
-    *task_.status[signal.item] = !finite ? kNonFinite : limit_ > 0 && !reached_ ? kNotConverged : kOk;
+    *task_.status[signal.item] = !finite ? kNonFinite : optimal ? kOk : kNotConverged;
   }
 
  private:
   using Ranking = OmpRanking<T, Positive, OrderRecursive>;
+
+  static constexpr double kTolerance = 1e-6;  // As in coders/omp.py.
+
+  // Whether the fit in `fitted_` can be trusted, by the rules of coders/greedy_check.py.
+  bool trusted() const {
+    const Signal<T>& signal = *signal_;
+    const Index size = support_.size();
+    const T norm = std::sqrt(signal.energy), floor = kMaxGrowth * kEpsilon<T> * norm;
+    T length = 0;
+    for (Index i = 0; i < size; ++i) length += std::abs(fitted_[i]);
+    const T noise = correlation_error(norm, length), error = noise / std::sqrt(least_pivot_);
+    const auto accurate = [&](T energy) { return error * error <= std::max(16 * kEpsilon<T> * energy, floor * floor); };
+    const bool ended = reached_ || size == task_.sparsity || (Positive && others_point_away(error));
+    if (OrderRecursive && size > 0 && some_unranked(norm)) return false;
+    const bool running_energy_holds = !reached_ || length <= 8 * norm;
+    if (ended && !blind_ && running_energy_holds && accurate(energy_ - energy_error() - noise * length)) return true;
+
+    const T* residual = signal.residual(support_.atoms(), fitted_, size);
+    const T energy = dot(residual, residual, task_.features), misfit = std::sqrt(energy);
+    if (reached_ && misfit > limit_) return false;
+    return (misfit <= 4 * rounding_error(norm, length) || (ended && !blind_)) && accurate(energy);
+  }
+
+  bool others_point_away(T margin) const {
+    Index undecided = 0;
+    for (Index k = 0; k < task_.atoms; ++k) undecided += signal_->correlations[k] > -margin && signal_->inverse_norm(k) > 0;
+    return undecided == support_.size();
+  }
+
+  bool some_unranked(T norm) const {
+    Vector<T> largest{};
+    for (Index k = 0; k < task_.width; k += kLanes<T>) {
+      const Vector<T> sizes = magnitude(load(signal_->correlations + k));
+      largest = larger(largest, load(distances_ + k) < 800 * kEpsilon<T> ? sizes : Vector<T>{});
+    }
+    return reduce<Largest>(largest) > 32 * kEpsilon<T> * norm;
+  }
+
+  // Cosines near 1 round to the same number.
+  bool first_choice_is_blind() const {
+    const T best = next_ < 0 ? 0 : std::abs(signal_->correlations[next_]);
+    if (!(best * best > T(0.998) * signal_->energy)) return false;
+    Index rivals = 0;
+    for (Index k = 0; k < task_.atoms; ++k) rivals += std::abs(signal_->correlations[k]) > best * (1 - 16 * kEpsilon<T>);
+    return rivals > 1;
+  }
 
   Index best_atom() {
     const T* correlations = signal_->correlations;
@@ -117,11 +172,13 @@ class Omp {
 
   const OmpTask<T>& task_;
   Support<T> support_;
+  Refinement<T> refinement_;
   Scratch<T> distances_, fitted_, feasible_;
   const Signal<T>* signal_ = nullptr;
   T limit_ = 0, energy_ = 0;  // The norm to reach, and the residual's squared norm.
+  T least_pivot_ = 1;
   Index next_ = -1, rounds_ = 0;
-  bool reached_ = false;
+  bool reached_ = false, blind_ = false;
 };
 
 template <class T>

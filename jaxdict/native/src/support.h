@@ -8,7 +8,7 @@
 template <class T>
 constexpr T kMinPivot = 64 * kEpsilon<T>;  // Squared distance from the span, below which an atom is in it.
 template <class T>
-constexpr T kSafePivot = sizeof(T) == 4 ? 0.02 : 1e-6;  // Above this, an atom does little harm to the conditioning.
+constexpr T kSafePivot = sizeof(T) == 4 ? 0.08 : 4e-6;  // Above this, it is surely outside.
 
 template <class T>
 inline bool above_noise(T correlation, T energy) {
@@ -29,7 +29,7 @@ class Support {
   }
 
   Index size() const { return size_; }
-  const Index* atoms() const { return atoms_; }
+  Index* atoms() const { return atoms_; }
   const T* row(Index i) const { return rows_ + i * stride_; }
 
   // The squared distance of an atom from the span. Call this before `add`.
@@ -50,7 +50,7 @@ class Support {
 
   // Whether that pivot is more than its own rounding error, which grows with the combination.
   bool independent(T pivot, T* scratch) const {
-    if (pivot > 4 * kSafePivot<T>) return true;
+    if (pivot > kSafePivot<T>) return true;
     nearest(scratch);
     return pivot > kMinPivot<T> + 8 * kEpsilon<T> * dot(scratch, scratch, size_);
   }

@@ -132,7 +132,7 @@ struct KsvdTask {
   Index count, atoms, features, signals, slots;
   T damping;
   bool refit;
-  Operand<const T> dictionary, residuals, values;
+  Operand<const T> dictionary, residuals, values, inertia;
   Operand<const std::int32_t> indices;
   Operand<const std::uint8_t> mask;  // Optional.
   Operand<T> updated, scratch;
@@ -150,6 +150,7 @@ struct KsvdTask {
     dictionary = items.view<const T>(buffers.argument(), {atoms, features});
     residuals = items.view<const T>(buffers.argument(), {signals, features});
     mask = items.optional<const std::uint8_t>(buffers.argument(), {signals, features});
+    inertia = items.view<const T>(buffers.argument(), {});
     updated = items.view<T>(updated_buffer, {atoms, features});
     scratch = items.view<T>(buffers.result(), {signals, features});
   }

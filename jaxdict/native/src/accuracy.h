@@ -1,0 +1,13 @@
+// How much of a residual is rounding error, for data of type T. These are the rules of coders/accuracy.py.
+
+constexpr int kMaxGrowth = 128;
+
+template <class T>
+inline T rounding_error(T signal_norm, T code_length) {
+  return 2 * kEpsilon<T> * std::min(signal_norm + code_length, kMaxGrowth * signal_norm);
+}
+
+template <class T>
+inline T correlation_error(T signal_norm, T code_length) {
+  return 2 * kEpsilon<T> * (signal_norm + code_length);
+}

@@ -1,0 +1,304 @@
+// OMP and the lasso in double precision, on the atoms themselves, for the signals whose quick solution
+// is in doubt. coders/refinement.py describes the method. Thresholds follow T, the type of the data.
+
+struct Goal {
+  bool lasso, positive, order_recursive;
+  Index max_atoms, max_steps;
+  double l1, l2, tolerance, max_residual;
+};
+
+template <class T>
+class Refinement {
+ public:
+  // Starts from the code in `atoms` and `values`, and leaves the best one found there. Returns whether it is optimal.
+  [[gnu::noinline]] bool solve(const Signal<T>& signal, const Goal& goal, Index* atoms, T* values, Index& size) {
+    signal_ = &signal;
+    goal_ = goal;
+    signal_norm_ = std::sqrt(double(signal.energy));
+    start(atoms, values, size);
+    double least = signal.energy / 2;
+    size = 0;
+    Outcome outcome = kMoved;
+    for (Index step = 0, restarts = 0; outcome == kMoved && step <= std::min(goal.max_steps, 100 * Index(support_.size() + 1)); ++step) {
+      const bool blocked = refit();
+      if (const double now = objective(); now < least) least = now, write(atoms, values, size);
+      if (kEps * code_norm() > signal_norm_ / 100) break;  // Rounding would ruin this code.
+      if (!blocked) outcome = enter();
+      if (outcome != kMoved && restarts < kMaxRestarts && drift() > 2 * rounding()) {
+        dual_ = residual_;
+        outcome = kMoved;
+        ++restarts;
+      }
+    }
+    if (outcome != kFinished || !polish()) return false;
+    write(atoms, values, size);
+    const bool reached = norm(residual_) <= goal.max_residual, full = !goal.lasso && size == goal.max_atoms;
+    return reached || (goal.max_residual == 0 && (full || !rounding_decides()));
+  }
+
+ private:
+  enum Outcome { kMoved, kFinished, kStuck };
+  struct Member {
+    Index atom;
+    double sign, value;
+  };
+  static constexpr double kEps = kEpsilon<T>, kInfinity = std::numeric_limits<double>::infinity();
+  static constexpr int kMaxStart = 8, kMaxRestarts = 4;
+
+  void start(const Index* atoms, const T* values, Index size) {
+    support_.clear();
+    qr_.clear();
+    for (Index i = 0; i < size; ++i) {
+      if (values[i] != 0 && project(atoms[i])) append({atoms[i], values[i] > 0 ? 1.0 : -1.0, values[i]});
+    }
+    if (!(objective() < signal_->energy / 2 && code_norm() < kMaxStart * signal_norm_)) support_.clear(), qr_.clear();
+    find_residual();
+    dual_ = residual_;
+  }
+
+  // Moves to the minimum over the support. If a value reaches 0 first, drops its atom and returns true.
+  bool refit() {
+    qr_.split(dual_, coordinates_);
+    if (norm(dual_) <= rounding()) dual_.assign(dual_.size(), 0);
+    change_.clear();
+    for (const Member& member : support_) change_.push_back(member.sign * l1(member.atom));
+    qr_.to_coordinates(change_);
+    for (std::size_t i = 0; i < change_.size(); ++i) change_[i] = coordinates_[i] - change_[i];
+    excess_ = change_;
+    qr_.to_coefficients(change_);
+    double length = 1;
+    const Index blocking = ratio_test(length);
+    add_scaled(coordinates_, -length, excess_);
+    qr_.add_combination(dual_, coordinates_);
+    move(length, blocking);
+    return blocking >= 0;
+  }
+
+  // Raises the worst violator's value, refitting the others and dropping those that reach 0, until it is optimal.
+  Outcome enter() {
+    const bool ended = Index(support_.size()) == goal_.max_atoms || (!goal_.lasso && norm(dual_) <= goal_.max_residual);
+    const Index atom = ended ? -1 : choose();
+    if (atom < 0) return kFinished;
+    bool independent = project(atom);
+    Member entering{atom, 1, 0};
+    double violation = violation_of(entering);
+    if (!(violation > 0)) return kFinished;
+    for (;; independent = project(atom)) {
+      const double curvature = dot(rest_, rest_);
+      double length = independent ? std::max(violation, 0.0) / curvature : kInfinity;
+      for (double& entry : change_) entry *= -entering.sign;
+      const Index blocking = ratio_test(length);
+      if (length == kInfinity) return kStuck;
+      entering.value += entering.sign * length;
+      violation -= length * curvature;
+      dual_.resize(rest_.size());
+      add_scaled(dual_, -entering.sign * length, rest_);
+      move(length, blocking);
+      if (blocking < 0) return append(entering), kMoved;
+    }
+  }
+
+  // Sets the sign of the atom last projected. Returns how far it passes its penalty, or 0 if that is only rounding.
+  double violation_of(Member& entering) {
+    // The support's gradients should be 0, so what they hold is error, which this atom's shares.
+    double correlation = correlations_[entering.atom], entries = magnitude_product(entering.atom);
+    for (std::size_t i = 0; i < support_.size(); ++i) {
+      const Member& member = support_[i];
+      const double shrinkage = goal_.l2 > 0 ? root_l2(member.atom) * dual_[signal_->features + i] : 0;
+      correlation -= change_[i] * (correlations_[member.atom] + shrinkage - member.sign * l1(member.atom));
+      entries += std::abs(change_[i]) * (magnitude_product(member.atom) + std::abs(shrinkage));
+    }
+    entering.sign = goal_.positive || correlation > 0 ? 1 : -1;
+    const double violation = entering.sign * correlation - l1(entering.atom);
+    const double noise = 2 * kEps * (entries + norm(rest_) * norm(dual_));
+    return violation > noise + goal_.tolerance / 4 * l1(entering.atom) ? violation : 0;
+  }
+
+  // The worst violator, or -1. It also finds `correlations_`.
+  Index choose() {
+    correlations_.resize(signal_->atoms);
+    scores_.resize(signal_->atoms);
+    for (Index k = 0; k < signal_->atoms; ++k) {
+      correlations_[k] = stretch(k) * product(k, dual_);
+      scores_[k] = (goal_.positive ? correlations_[k] : std::abs(correlations_[k])) - l1(k);
+    }
+    for (const Member& member : support_) scores_[member.atom] = 0;
+    Index best = std::max_element(scores_.begin(), scores_.end()) - scores_.begin();
+    if (!(scores_[best] > 0)) return -1;
+    if (!goal_.lasso && scores_[best] > 0.99 * norm(dual_)) return nearest_in_angle();
+    // Lowering each correlation by its error gives a tie to the atom furthest from the span.
+    double highest = 0;
+    for (Index k = 0; goal_.order_recursive && k < signal_->atoms; ++k) {
+      const double score = scores_[k] - 8 * kEps * norm(dual_);
+      if (!(score > 0)) continue;
+      project(k);
+      if (const double distance = norm(rest_); distance > 32 * kEps && score > highest * distance) highest = score / distance, best = k;
+    }
+    return best;
+  }
+
+  // The atoms' norms are 1 only to the precision of T, which would decide among cosines near 1.
+  Index nearest_in_angle() {
+    const double close = 0.99 * norm(dual_);
+    double least = kInfinity;
+    Index best = -1;
+    for (Index k = 0; k < signal_->atoms; ++k) {
+      if (!(scores_[k] > close)) continue;
+      rest_ = dual_;
+      add_atom(rest_, k, -correlations_[k]);
+      if (const double remainder = norm(rest_); remainder < least) least = remainder, best = k;
+    }
+    return best;
+  }
+
+  // Leaves an atom's part outside the span in `rest_`, and its nearest combination in `change_`.
+  // Returns whether it is outside by more than rounding.
+  bool project(Index atom) {
+    rest_.assign(signal_->features + (goal_.l2 > 0 ? support_.size() + 1 : 0), 0);
+    add_atom(rest_, atom, 1);
+    if (goal_.l2 > 0) rest_.back() = root_l2(atom);
+    qr_.split(rest_, coordinates_);
+    change_ = coordinates_;
+    qr_.to_coefficients(change_);
+    return norm(rest_) > 4 * kEps * (1 + norm(change_));
+  }
+
+  void append(Member member) {
+    qr_.add(rest_, coordinates_);
+    support_.push_back(member);
+  }
+
+  // Shortens `length` so that the values keep their signs along `change_`. Returns the position that stops them, or -1.
+  Index ratio_test(double& length) const {
+    Index blocking = -1;
+    for (std::size_t i = 0; (goal_.lasso || goal_.positive) && i < support_.size(); ++i) {
+      if (!(change_[i] * support_[i].sign < 0)) continue;
+      const double reach = std::max(-support_[i].value / change_[i], 0.0);
+      if (reach < length) length = reach, blocking = i;
+    }
+    return blocking;
+  }
+
+  void move(double length, Index blocking) {
+    for (std::size_t i = 0; i < support_.size(); ++i) support_[i].value += length * change_[i];
+    if (blocking < 0) return;
+    support_.erase(support_.begin() + blocking);
+    qr_.remove(blocking);
+    if (!(goal_.l2 > 0)) return;
+    qr_.erase_feature(signal_->features + blocking);
+    dual_.erase(dual_.begin() + signal_->features + blocking);
+  }
+
+  // Rounds the values to T. Returns whether the true residual is the one that the search ended with.
+  bool polish() {
+    drift();
+    qr_.split(rest_, change_);
+    qr_.to_coefficients(change_);
+    double length = 1;
+    if (ratio_test(length) < 0) move(length, -1);
+    for (Member& member : support_) {
+      member.value = (goal_.lasso || goal_.positive) && member.value * member.sign < 0 ? 0 : T(member.value);
+    }
+    const double error = drift() + kEps * code_norm();  // Restoring the units rounds them again.
+    return error <= 4 * rounding() || error * error / 2 <= goal_.tolerance * objective();
+  }
+
+  // Whether an unpenalised atom is outside the span by rounding alone, so that the data leave the fit open.
+  bool rounding_decides() {
+    const double size = norm(dual_);
+    for (Index k = 0; k < signal_->atoms; ++k) {
+      if (!(l1(k) < 32 * kEps * size)) continue;
+      const double correlation = std::abs(stretch(k) * product(k, dual_));
+      if (!(correlation > 1e-12 * size && correlation < 32 * kEps * size)) continue;
+      excess_.assign(signal_->features, 0);
+      add_atom(excess_, k, 1);
+      bool duplicate = false;
+      for (const Member& member : support_) duplicate |= std::abs(stretch(member.atom) * product(member.atom, excess_)) > 1 - 8 * kEps;
+      project(k);
+      if (!duplicate && norm(rest_) < 32 * kEps) return true;
+    }
+    return false;
+  }
+
+  void write(Index* atoms, T* values, Index& size) const {
+    size = 0;
+    for (const Member& member : support_) {
+      if (T(member.value) != 0) atoms[size] = member.atom, values[size++] = T(member.value);
+    }
+  }
+
+  // The l2 penalty acts as one more feature for each atom of the support.
+  void find_residual() {
+    residual_.assign(signal_->entries, signal_->entries + signal_->features);
+    for (const Member& member : support_) {
+      add_atom(residual_, member.atom, -member.value);
+      if (goal_.l2 > 0) residual_.push_back(-member.value * root_l2(member.atom));
+    }
+  }
+
+  // The distance of the true residual from `dual_`. Their difference is left in `rest_`.
+  double drift() {
+    find_residual();
+    rest_ = residual_;
+    add_scaled(rest_, -1, dual_);
+    return norm(rest_);
+  }
+
+  // With what rounding the values may add, so that a runaway code never looks best.
+  double objective() {
+    find_residual();
+    double total = dot(residual_, residual_) / 2;
+    for (const Member& member : support_) total += (l1(member.atom) + kEps * kEps / 2 * std::abs(member.value)) * std::abs(member.value);
+    return total;
+  }
+
+  double code_norm() const {
+    double energy = 0;
+    for (const Member& member : support_) energy += member.value * member.value;
+    return std::sqrt(energy);
+  }
+
+  double rounding() const { return rounding_error<T>(signal_norm_, code_norm()); }
+
+  double stretch(Index atom) const { return signal_->stretch ? signal_->stretch[atom] : 1; }
+  double l1(Index atom) const { return goal_.l1 * signal_->inverse_norm(atom); }
+  double root_l2(Index atom) const { return std::sqrt(goal_.l2) * signal_->inverse_norm(atom); }
+  const T* unit(Index atom) const { return signal_->unit + atom * signal_->features; }
+
+  void add_atom(Doubles& to, Index atom, double factor) const {
+    const T *entries = unit(atom), *observed = signal_->observed;
+    factor *= stretch(atom);
+    for (Index f = 0, features = signal_->features; f < features; ++f) to[f] += factor * (observed ? observed[f] * entries[f] : entries[f]);
+  }
+
+  // Of an unstretched atom with a vector that is 0 where the signal is missing.
+  double product(Index atom, const Doubles& vector) const {
+    using Narrow = typename VectorOf<T, kLanes<double> * sizeof(T)>::type;
+    const T* entries = unit(atom);
+    Vector<double> sums{};
+    Index f = 0;
+    for (Narrow part; f + kLanes<double> <= signal_->features; f += kLanes<double>) {
+      std::memcpy(&part, entries + f, sizeof part);
+      sums += __builtin_convertvector(part, Vector<double>) * load(vector.data() + f);
+    }
+    double total = reduce<Sum>(sums);
+    for (; f < signal_->features; ++f) total += entries[f] * vector[f];
+    return total;
+  }
+
+  // The size of the terms in an atom's correlation with `dual_`.
+  double magnitude_product(Index atom) const {
+    double total = 0;
+    for (Index f = 0; f < signal_->features; ++f) total += std::abs(unit(atom)[f] * dual_[f]);
+    return stretch(atom) * total;
+  }
+
+  const Signal<T>* signal_ = nullptr;
+  Goal goal_{};
+  double signal_norm_ = 0;
+  std::vector<Member> support_;
+  QR qr_;
+  // The residual, carried from step to step. One computed afresh would bury a small penalty in rounding.
+  Doubles dual_;
+  Doubles residual_, rest_, coordinates_, change_, excess_, correlations_, scores_;
+};
