@@ -10,6 +10,9 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, PRNGKeyArray
 
+from .frames import column_names, to_numpy, with_columns
+from .memory import TooLargeError
+
 Data = ArrayLike | Sequence[Any]
 """An array of any library, a number, or nested lists of numbers."""
 
@@ -23,16 +26,28 @@ def is_visible(value: object) -> bool:
     return not is_traced(value) and getattr(value, "is_fully_addressable", True)
 
 
+def is_mask_pair(value: object) -> bool:
+    """Whether `value` holds an array of numbers and then one of booleans, which stacking would take for signals."""
+    if not isinstance(value, list | tuple) or len(value) != 2 or not all(getattr(part, "ndim", 0) for part in value):
+        return False
+    first, second = (part.dtype if isinstance(part, jax.Array) else np.asarray(part).dtype for part in value)
+    return second == bool and first != bool
+
+
 def as_array(name: str, value: Data) -> Array:
     """Leaves NumPy arrays on the host: a jitted call moves them faster than `jnp.asarray` does."""
     if isinstance(value, jax.Array):
         return value
-    if isinstance(value, np.ma.MaskedArray):
+    if isinstance(value, np.ma.MaskedArray) or (isinstance(value, list | tuple) and any(map(np.ma.is_masked, value))):
         raise ValueError(f"{name} is a masked array; pass its data, and mask=~{name}.mask")
+    if is_mask_pair(value):
+        raise ValueError(f"{name} is a pair of signals and a mask; pass them as two arguments")
     try:
         if isinstance(value, list | tuple) and any(map(is_traced, jax.tree.leaves(value))):
             return jnp.asarray(value)
-        array: Any = np.asarray(value)
+        array: Any = to_numpy(name, value)
+    except TooLargeError:
+        raise
     except (TypeError, ValueError) as error:
         raise ValueError(f"{name} must be an array of numbers: {error}") from None
     if not (jnp.issubdtype(array.dtype, jnp.number) or array.dtype == bool):
@@ -71,11 +86,14 @@ def as_signals(name: str, value: Data, dictionary: Array) -> Array:
     return signals
 
 
-def as_mask(value: Data | None, shape: tuple[int, ...], name: str = "mask") -> Array | None:
-    """A mask of `shape`; one with the same last axis may be shared along the leading ones."""
+def as_mask(value: Data | None, shape: tuple[int, ...], name: str = "mask", of: Any = None) -> Array | None:
+    """A mask of `shape`; one with the same last axis may be shared along the leading ones.
+
+    If it and the data that it is `of` are frames, their columns are matched by name.
+    """
     if value is None:
         return None
-    mask = as_array(name, value)
+    mask = as_array(name, with_columns(name, value, column_names(of)))
     if mask.dtype != bool and is_visible(mask) and not np.isin(mask, (0, 1)).all():
         raise ValueError(f"{name} must hold only True (observed) and False (missing), got other values")
     leading = zip(mask.shape[-2::-1], shape[-2::-1], strict=False)
@@ -95,8 +113,12 @@ def as_count(name: str, value: Any, minimum: int = 1) -> int:
     return int(value)
 
 
-def as_shape(name: str, value: int | Sequence[int]) -> tuple[int, ...]:
-    sizes = tuple(value) if isinstance(value, Sequence | np.ndarray) else (value,)
+def is_sequence(value: object) -> bool:
+    return isinstance(value, Sequence) or getattr(value, "ndim", 0) > 0
+
+
+def as_shape(name: str, value: Any) -> tuple[int, ...]:
+    sizes = tuple(value) if is_sequence(value) else (value,)
     if not sizes:
         raise ValueError(f"{name} must have at least one axis, got {value!r}")
     return tuple(as_count(f"each entry of {name}", size) for size in sizes)

@@ -3,10 +3,12 @@
 import enum
 import functools
 import math
+from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Inexact, Int
 
@@ -49,6 +51,10 @@ class Codes(eqx.Module):
         """The matrix `Z` of `X ≈ Z @ D`."""
         return self.values if self.indices is None else _dense(self)
 
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        """`np.asarray(codes)` is `dense()`."""
+        return np.asarray(self.dense(), dtype, copy=copy)
+
     def decode(self, D: Data) -> Inexact[Array, "*batch features"]:
         """The signals `Z @ D`, without forming all of `Z`."""
         dictionary = as_matrix("D", D, "atoms")
@@ -86,10 +92,14 @@ def _usage(layout: Layout, codes: Codes) -> Array:
 
 def count_uses(codes: Codes) -> Int[Array, " atoms"]:
     """`usage`, within one shard."""
-    used = (codes.values != 0).astype(jnp.int32)
+    return sum_by_atom(codes, (codes.values != 0).astype(jnp.int32))
+
+
+def sum_by_atom(codes: Codes, amounts: Array) -> Array:
+    """Adds up amounts, one for each slot and 0 in unused ones, over each atom's uses."""
     if codes.indices is None:
-        return used.reshape(-1, codes.n_atoms).sum(0, dtype=jnp.int32)
-    return scatter(used.ravel(), codes.indices.ravel(), codes.n_atoms)
+        return amounts.reshape(-1, codes.n_atoms).sum(0, dtype=amounts.dtype)
+    return scatter(amounts.ravel(), codes.indices.ravel(), codes.n_atoms)
 
 
 @functools.partial(jax.jit, static_argnums=2)

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Inexact, PRNGKeyArray
 
 from .checks import Data, as_array, as_count, as_key, as_mask, as_shape, working_dtype
 from .linalg import normalise, normalise_or
+from .memory import require_indexable
 from .sharding import Layout, Shards
 from .shuffle import shuffled
 
@@ -26,8 +27,9 @@ def sample_dictionary(
     signals = as_array("X", X)
     if signals.ndim < 2 or signals.size == 0:
         raise ValueError(f"X must hold signals as rows, (..., features), got shape {signals.shape}")
+    require_indexable("the signals of X", signals.shape[:-1], "pass a part of them")
     layout = Layout.of(signals, signals.ndim - 1)
-    return _sample(layout, as_key(key), signals, as_mask(mask, signals.shape), as_count("n_atoms", n_atoms))
+    return _sample(layout, as_key(key), signals, as_mask(mask, signals.shape, of=X), as_count("n_atoms", n_atoms))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 4))

@@ -61,6 +61,14 @@ def sqrt_or_zero(squares: Array) -> Array:
     return jnp.where(squares <= 0, 0, jnp.sqrt(jnp.where(squares <= 0, 1, squares)))
 
 
+def typical(amounts: Float[Array, " n"]) -> Float[Array, ""]:
+    """The mean of the positive amounts, with any that are far above their geometric mean clipped; 0 if there are none."""
+    positive = amounts > 0
+    logs = jnp.log(jnp.where(positive, amounts, 1))
+    limit = 16 * jnp.exp(divide_or_zero(logs.sum(), positive.sum()))
+    return divide_or_zero(jnp.minimum(amounts, limit).sum(), positive.sum())
+
+
 def binary_scale(peak: Float[Array, " *batch"]) -> Float[Array, " *batch"]:
     """The power of two just under `peak`. Dividing by it rounds nothing, and keeps squares in range."""
     info = jnp.finfo(peak.dtype)
@@ -126,13 +134,19 @@ def argmax(scores: Float[Array, "n k"]) -> Int[Array, " n"]:
     return count - best.astype(jnp.int32)
 
 
-def highest_cosines(unit: Inexact[Array, "n features"], priority: Array) -> Float[Array, " n"]:
-    """Each unit row's highest |cosine| with the rows of higher priority, ties going to the earlier row."""
+def cosines(rows: Array, others: Array, signed: Array | bool = True) -> Float[Array, "rows others"]:
+    """Between unit rows, from 0 to 1. Opposite rows are alike only if their coefficients may be `signed`."""
+    products = matmul(rows, adjoint(others))
+    return jnp.minimum(jnp.where(signed | (products.real > 0), jnp.abs(products), 0), 1)
+
+
+def highest_cosines(unit: Inexact[Array, "n features"], priority: Array, signed: Array | bool = True) -> Float[Array, " n"]:
+    """Each unit row's highest of `cosines` with the rows of higher priority, ties going to the earlier row."""
     positions = jnp.arange(len(unit))
 
     def highest(rows: Array, own: Array, position: Array) -> Array:
         earlier = positions[None] < position[:, None]
         ahead = (priority[None] > own[:, None]) | ((priority[None] == own[:, None]) & earlier)
-        return jnp.where(ahead, jnp.minimum(jnp.abs(matmul(rows, adjoint(unit))), 1), 0).max(1)
+        return jnp.where(ahead, cosines(rows, unit, signed), 0).max(1)
 
     return map_chunks(highest, unit, priority, positions, size=max(chunk_entries() // len(unit), 1024))

@@ -9,10 +9,11 @@ import jax
 import numpy as np
 
 _ALIGNMENT = 64
+_MAX_ENTRIES = 2_000_000_000  # Under 2³¹, with room for padding.
 
 
 class TooLargeError(MemoryError, ValueError):
-    """A request needs an array larger than the device's memory."""
+    """A request needs an array larger than the device's memory, or with too many entries to number."""
 
 
 @functools.cache
@@ -35,6 +36,12 @@ def aligned(array: Any) -> Any:
     copy = np.ndarray(array.shape, array.dtype, room, -room.ctypes.data % _ALIGNMENT)
     copy[...] = array
     return copy
+
+
+def require_indexable(what: str, shape: tuple[int, ...], advice: str) -> None:
+    """For entries that are numbered in one sequence, by 32-bit integers."""
+    if (count := math.prod(shape)) > _MAX_ENTRIES:
+        raise TooLargeError(f"{what}, of shape {shape}, number {count:,}, over the limit of {_MAX_ENTRIES:,}; {advice}")
 
 
 def require_room(what: str, shape: tuple[int, ...], dtype: Any, advice: str, copies: int = 1) -> None:

@@ -15,11 +15,12 @@ from .checks import (
     working_dtype,
 )
 from .codes import Codes
+from .frames import column_names, with_columns
 from .linalg import adjoint, divide_or_zero, highest_cosines, matmul, normalise
 
 
 def _pair(reference: Data, estimate: Data) -> tuple[Array, Array]:
-    a, b = as_inexact("reference", reference), as_inexact("estimate", estimate)
+    a, b = as_inexact("reference", reference), as_inexact("estimate", with_columns("estimate", estimate, column_names(reference)))
     if a.shape != b.shape or a.size == 0:
         raise ValueError(f"reference and estimate must have one non-empty shape, got {a.shape} and {b.shape}")
     return a, b
@@ -47,7 +48,7 @@ def psnr(reference: Data, estimate: Data, peak: ArrayLike) -> Float[Array, ""]:
 def relative_error(reference: Data, estimate: Data, mask: Data | None = None) -> Float[Array, ""]:
     """`|reference − estimate| / |reference|` over the entries where `mask` is True; 0 if the two are equal."""
     a, b = _pair(reference, estimate)
-    if (observed := as_mask(mask, a.shape)) is not None:
+    if (observed := as_mask(mask, a.shape, of=reference)) is not None:
         a, b = jnp.where(observed, a, 0), jnp.where(observed, b, 0)
     error = _norm(a - b)
     return error / jnp.where(error == 0, 1, _norm(a))

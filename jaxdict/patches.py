@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int
 
-from .checks import Data, as_array, as_shape, working_dtype
-from .memory import require_room
+from .checks import Data, as_array, as_shape, is_sequence, working_dtype
+from .memory import require_indexable, require_room
 
 Shape = tuple[int, ...]
 
@@ -34,12 +34,16 @@ class Grid:
         patch, strides = as_shape("patch_shape", patch_shape), as_shape("stride", stride)
         if len(patch) > len(signal_shape) or any(p > s for p, s in zip(patch, signal_shape, strict=False)):
             raise ValueError(f"patch_shape {patch} must fit in a signal of shape {signal_shape}")
-        if not isinstance(stride, Sequence):
+        if not is_sequence(stride):
             strides *= len(patch)
         if len(strides) > len(patch):
             raise ValueError(f"stride must be an int, or one for each axis of patch_shape {patch}, got {stride}")
         channels = signal_shape[len(patch) :]
-        return Grid(signal_shape, patch + channels, strides + (1,) * (len(signal_shape) - len(strides)), len(patch))
+        grid = Grid(signal_shape, patch + channels, strides + (1,) * (len(signal_shape) - len(strides)), len(patch))
+        require_indexable("the patches", grid.counts, "use a larger stride, or a part of the signal at a time")
+        for size in signal_shape:
+            require_indexable("the entries along an axis", (size,), "use a part of the signal at a time")
+        return grid
 
     @property
     def counts(self) -> Shape:

@@ -6,6 +6,10 @@ Each function draws on `ax`, or on a new figure, and returns the axes.
 import math
 from collections.abc import Sequence
 
+from .extras import require_extra
+
+require_extra("plot", "matplotlib")
+
 import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.axes import Axes

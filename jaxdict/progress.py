@@ -1,26 +1,45 @@
 """A progress bar that compiled loops can advance."""
 
 import functools
+import math
+from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
 from jaxtyping import Array
 from tqdm.auto import tqdm
 
 _bars: dict[str, tqdm] = {}
 
 
-def _advance(label: str, total: int, index: Array, shard: Array, figures: dict[str, Array]) -> None:
+def _advance(label: str, total: int, *arguments: Any) -> None:
+    # Any JAX operation here could wait for the very program that is waiting for this call.
+    index, shard, figures = jax.tree.map(lambda value: np.asarray(value).item(), arguments)
     if shard != 0:
         return
     if index == 0 or label not in _bars:
         _bars[label] = tqdm(total=total, desc=label, unit="step")
     bar = _bars[label]
-    bar.set_postfix({name: value.item() for name, value in figures.items() if value == value}, refresh=False)
-    bar.update(int(index) + 1 - bar.n)
+    bar.set_postfix({name: value for name, value in figures.items() if not math.isnan(value)}, refresh=False)
+    bar.update(index + 1 - bar.n)
     if index == total - 1:
         _bars.pop(label).close()
 
 
+@jax.custom_batching.custom_vmap
+def _overall(figure: Array) -> Array:
+    """The mean over any `vmap`, so that the host is called once and not for each member."""
+    return jnp.nanmean(figure)
+
+
+@_overall.def_vmap
+def _overall_in_batch(size: int, batched: list[bool], figure: Array) -> tuple[Array, bool]:
+    return _overall(figure), False
+
+
 def report(label: str, index: Array, total: int, shard: Array | int = 0, **figures: Array) -> None:
     """Shows that step `index` of `total` is done. This calls the host, so use it only when asked to."""
+    figures = {name: _overall(lax.stop_gradient(figure)) for name, figure in figures.items()}
     jax.debug.callback(functools.partial(_advance, label, total), index, shard, figures)

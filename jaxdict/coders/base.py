@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float, Inexact
 
 from ..checks import Data, as_mask, as_matrix, as_signals, require_instance, working_dtype
 from ..codes import Codes, Status
+from ..frames import column_names, with_columns
 from ..memory import aligned
 from ..sharding import Layout, by_rows
 
@@ -38,6 +39,10 @@ class Coder(eqx.Module):
         """What the coder's objective adds to half the squared residual."""
         return jnp.zeros_like(codes.status, codes.values.real.dtype)
 
+    def noise_floor(self, codes: Codes, features: int) -> Float[Array, ""]:
+        """The norm up to which the coder takes any signal of this batch for noise. Learning passes over those."""
+        return jnp.zeros((), codes.values.real.dtype)
+
 
 def encode(coder: Coder, D: Data, X: Data, mask: Data | None = None) -> Codes:
     """Finds sparse codes `Z` with `X ≈ Z @ D`.
@@ -61,8 +66,9 @@ def encode(coder: Coder, D: Data, X: Data, mask: Data | None = None) -> Codes:
 
 def checked_problem(D: Data, X: Data, mask: Data | None) -> tuple[Array, Array, Array | None]:
     dictionary = as_matrix("D", D, "atoms")
+    X = with_columns("X", X, column_names(D))
     signals = as_signals("X", X, dictionary)
-    return dictionary, signals, as_mask(mask, signals.shape)
+    return dictionary, signals, as_mask(mask, signals.shape, of=X)
 
 
 def encode_locally(coder: Coder, dictionary: Array, signals: Array, mask: Array | None) -> Codes:

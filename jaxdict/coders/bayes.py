@@ -121,6 +121,9 @@ class SparseBayes(Coder):
         cut = functools.partial(self._solve_and_cut, dictionary, min(self.sparsity, len(dictionary)))
         return map_chunks(cut, signals, mask, size=chunk_size(1024 * len(dictionary), on_cpu=False))
 
+    def noise_floor(self, codes: Codes, features: int) -> Float[Array, ""]:
+        return jnp.asarray(0 if self.noise_std is None else self.noise_std * features**0.5, codes.values.real.dtype)
+
     def infer(self, dictionary: Array, signals: Array, mask: Array | None) -> Posterior:
         """`posterior`, for checked rows."""
         require_room(

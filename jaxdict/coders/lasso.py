@@ -73,6 +73,9 @@ class PenalisedCoder(Coder):
         squares, sizes = abs_squared(codes.values), self.magnitudes(codes.values)
         return (l1 * (divide_or_zero(squares, sizes) if self.grouped else sizes) + l2 / 2 * squares).sum(-1)
 
+    def noise_floor(self, codes: Codes, features: int) -> Float[Array, ""]:
+        return self._settings(codes.values)[0] / self.magnitudes(jnp.ones_like(codes.values.real)).max()
+
     def _settings(self, like: Array) -> tuple[Array, ...]:
         return tuple(setting.astype(like.real.dtype) for setting in (self.l1, self.l2, self.tolerance))
 

@@ -65,6 +65,9 @@ class OMP(Coder):
     def solve(self, dictionary: Array, signals: Array, mask: Array | None) -> Codes:
         return implicitly(OMP._find, least_squares_tangent)(self, dictionary, signals, mask)
 
+    def noise_floor(self, codes: Codes, features: int) -> Float[Array, ""]:
+        return self.max_residual.astype(codes.values.real.dtype)
+
     def _find(self, dictionary: Array, signals: Array, mask: Array | None) -> Codes:
         kernel = OMP._solve_in_kernel if calls.handles(dictionary) else None
         return dispatch(kernel, OMP._solve_in_jax, self, dictionary, signals, mask)

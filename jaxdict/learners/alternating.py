@@ -8,12 +8,15 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Inexact, Int, PRNGKeyArray
 
 from ..checks import Data, as_matrix, require_finite, require_instance, working_dtype
-from ..coders.base import Coder, encode_locally
-from ..codes import Status, combine
-from ..linalg import abs_squared, binary_scale, divide_or_zero, normalise, normalise_or, sqrt_or_zero
-from ..updates.base import CodedBatch, UpdateRule
-from .base import Batch, Info, Learner, LearnerState, checked_batch, in_working_dtype
-from .upkeep import Upkeep
+from ..coders.base import Coder
+from ..linalg import normalise, normalise_or
+from ..updates.base import UpdateRule
+from .base import Batch, Info, Learner, LearnerState, checked_batch
+from .experience import Experience
+from .upkeep import Record, Upkeep
+from .weighing import code_and_weigh
+
+_PATIENCE = 20  # Signals for each atom that may pass an atom by, unless one batch shows that it is unused.
 
 
 class AlternatingState(LearnerState):
@@ -23,11 +26,13 @@ class AlternatingState(LearnerState):
         dictionary: Unit atoms, one a row.
         memory: What the update rule carries, if anything.
         idle: For each atom, how many signals have passed since one used it.
+        experience: What the batches have been like. None stands for no batches.
     """
 
     dictionary: Inexact[Array, "atoms features"]
     memory: Any
     idle: Int[Array, " atoms"]
+    experience: Experience | None = None
 
 
 class AlternatingInfo(Info):
@@ -75,6 +80,8 @@ class Alternating(Learner[AlternatingState]):
 
     def promote(self, state: AlternatingState, batch: Batch) -> AlternatingState:
         dictionary = state.dictionary.astype(working_dtype(state.dictionary, batch.signals))
+        if state.experience is None:
+            state = dataclasses.replace(state, experience=Experience.none(dictionary))
         like = jax.eval_shape(_start, self.update, dictionary)
         if jax.tree.structure(state) != jax.tree.structure(like):  # type: ignore[operator]
             rule = type(self.update).__name__
@@ -82,49 +89,26 @@ class Alternating(Learner[AlternatingState]):
         return jax.tree.map(lambda leaf, target: leaf.astype(target.dtype), state, like)
 
     def advance(self, state: AlternatingState, batch: Batch, key: PRNGKeyArray) -> tuple[AlternatingState, Info]:
+        assert state.experience is not None
         # The rules' statistics are those of unit atoms, which a caller's own edits may not have kept.
-        state = dataclasses.replace(state, dictionary=normalise(state.dictionary)[0])
-        coded, info = self._code(state.dictionary, batch)
-        memory, dictionary = self.update.update(state.memory, state.dictionary, coded)
-        idle = state.idle
+        old = normalise(state.dictionary)[0]
+        weighed = code_and_weigh(self.coder, old, batch, state.experience)
+        coded, experience = weighed.batch, state.experience.including(weighed.summary, batch.portion)
+        memory, dictionary = self.update.update(state.memory, old, coded)
+        idle, replaced = state.idle, jnp.zeros_like(state.idle, bool)
         if self.upkeep is not None:
-            dictionary, idle, replaced = self.upkeep.apply(self.update, state.dictionary, dictionary, idle, coded)
-            memory = self.update.forget(memory, replaced)
-            info = dataclasses.replace(info, replaced=replaced.sum(dtype=jnp.int32))
-        return dataclasses.replace(state, dictionary=dictionary, memory=memory, idle=idle), info
+            patience = len(old) * (1 if batch.portion == 1 and not self.update.online else _PATIENCE)
+            idle = jnp.where(weighed.uses > 0, 0, jnp.minimum(idle + weighed.audible, patience))
+            energies = experience.usual.shares * jnp.maximum(coded.energy, weighed.usual_energy)
+            record = Record(idle >= patience, energies, experience.signals >= patience, weighed.floor)
+            dictionary, replaced = self.upkeep.apply(self.update, old, dictionary, record, coded)
+            memory, idle = self.update.restart(memory, dictionary, replaced), jnp.where(replaced, 0, idle)
+            experience = experience.forget(replaced)
+        info = AlternatingInfo(*weighed.figures, replaced=replaced.sum(dtype=jnp.int32))
+        return dataclasses.replace(state, dictionary=dictionary, memory=memory, idle=idle, experience=experience), info
 
     def evaluate(self, state: AlternatingState, batch: Batch) -> tuple[Float[Array, ""], Float[Array, ""]]:
-        _, info = self._code(state.dictionary, batch)
-        return info.loss, info.error
-
-    def _code(self, dictionary: Array, batch: Batch) -> tuple[CodedBatch, AlternatingInfo]:
-        signals = in_working_dtype(batch, dictionary)
-        present = jnp.ones_like(signals[:, 0], bool) if batch.present is None else batch.present
-        shards = batch.shards
-        if self.coder.joint and shards.axes:
-            raise ValueError("X must be on one device for a coder that codes the whole batch jointly")
-        codes = encode_locally(self.coder, dictionary, jnp.where(present[:, None], signals, 0), batch.mask)
-        counted = present & (codes.status < Status.NON_FINITE)
-        observed = counted[:, None] if batch.mask is None else counted[:, None] & batch.mask
-        signals = jnp.where(observed, signals, 0)
-        codes = dataclasses.replace(codes, values=jnp.where(counted[:, None], codes.values, 0))
-        penalty = self.coder.penalty(codes).sum()
-
-        scale = binary_scale(shards.max(jnp.abs(signals).max()))
-        codes = dataclasses.replace(codes, values=codes.values / scale)
-        residuals = jnp.where(observed, signals / scale - combine(codes.values, codes.indices, dictionary), 0)
-        energy, misfit = abs_squared(signals / scale).sum(), abs_squared(residuals).sum()
-        counts = jnp.stack([counted, present]).sum(1, dtype=jnp.int32)
-        nonzeros = (codes.values != 0).astype(energy.dtype).sum()
-        (count, offered), energy, misfit, penalty, nonzeros = shards.sum((counts, energy, misfit, penalty, nonzeros))
-        info = AlternatingInfo(
-            loss=misfit / (2 * count) * scale * scale + penalty / count,
-            error=sqrt_or_zero(divide_or_zero(misfit, energy)),
-            nonzeros=nonzeros / count,
-            skipped=offered - count,
-            replaced=jnp.zeros_like(count),
-        )
-        return CodedBatch(codes, residuals, batch.mask, count, energy, scale, shards), info
+        return code_and_weigh(self.coder, state.dictionary, batch, Experience.none(state.dictionary)).figures[:2]
 
 
 @jax.jit
@@ -133,4 +117,4 @@ def _start(rule: UpdateRule, dictionary: Array) -> AlternatingState:
     dictionary = dictionary.astype(working_dtype(dictionary))
     axes = jnp.arange(n_atoms)[:, None] % features == jnp.arange(features)[None]  # Stand in for zero atoms.
     dictionary = normalise_or(rule.constrain(dictionary), axes.astype(dictionary.dtype))
-    return AlternatingState(dictionary, rule.init(dictionary), jnp.zeros(n_atoms, jnp.int32))
+    return AlternatingState(dictionary, rule.init(dictionary), jnp.zeros(n_atoms, jnp.int32), Experience.none(dictionary))

@@ -11,28 +11,39 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Inexact, Int, PRNGKeyArray
 
 from ..checks import as_key, as_mask, as_signals, working_dtype
+from ..memory import require_indexable
 from ..sharding import Layout, Shards
 
 
 class Batch(eqx.Module):
-    """Checked training data. `present` is False in the rows that only pad a batch to its size."""
+    """Checked training data.
+
+    Attributes:
+        present: False in the rows that only pad a batch to its size.
+        portion: The batch's part of the whole data set, or 0 where that is unknown, as in a stream.
+    """
 
     signals: Inexact[Array, "n features"]
     mask: Bool[Array, "n features"] | None = None
     labels: Int[Array, " n"] | None = None
     present: Bool[Array, " n"] | None = None
     shards: Shards = eqx.field(static=True, default=Shards())
+    portion: float = eqx.field(static=True, default=0.0)
 
 
 def layout_of(data: Any) -> Layout:
     return Layout.of(jax.tree.leaves(data)[0], leading=1)
 
 
-def on_shards(data: Any, shards: Shards) -> Any:
-    """The batch, or each of several, marked as one shard of the whole."""
+def marked(data: Any, **fields: Any) -> Any:
+    """The batch, or each of several, with some fields replaced."""
     return jax.tree.map(
-        lambda batch: dataclasses.replace(batch, shards=shards), data, is_leaf=lambda node: isinstance(node, Batch)
+        lambda batch: dataclasses.replace(batch, **fields), data, is_leaf=lambda node: isinstance(node, Batch)
     )
+
+
+def on_shards(data: Any, shards: Shards) -> Any:
+    return marked(data, shards=shards)
 
 
 def row_leaves(state: Any) -> Any:
@@ -128,7 +139,8 @@ def checked_batch(name: str, X: Any, mask: Any, dictionary: Array) -> Batch:
     signals = as_signals(name, X, dictionary)
     if signals.size == 0:
         raise ValueError(f"{name} must hold at least one signal, got shape {signals.shape}")
-    observed = as_mask(mask, signals.shape, "validation_mask" if name == "validation" else "mask")
+    require_indexable(f"the signals of {name}", signals.shape[:-1], "use fit_stream")
+    observed = as_mask(mask, signals.shape, "validation_mask" if name == "validation" else "mask", of=X)
     rows = jax.tree.map(lambda a: a if a.ndim == 2 else a.reshape(-1, a.shape[-1]), (signals, observed))
     return Batch(*rows)
 

@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from ..checks import Data, as_count, as_key, as_matrix, as_setting, is_traced, require_instance, working_dtype
 from ..coders.fisher import Classes, FisherProblem
+from ..frames import column_names, with_columns
 from ..linalg import divide_or_zero, matmul, sqrt_or_zero
 from ..sharding import Layout, Shards
 from ..updates.sweep import sweep_atoms
@@ -90,10 +91,11 @@ class FDDL(Classifier, Learner[FDDLState]):
     def init(self, key: PRNGKeyArray, X: Data, labels: Data, mask: Data | None = None) -> FDDLState:
         """The state that starts each class from the principal directions of its signals."""
         signals = as_matrix("X", X, "signals")
-        batch = self.labelled_batch("X", signals, mask, labels, signals)
+        batch = self.labelled_batch("X", X, mask, labels, signals)
         return _start(layout_of(batch), self, as_key(key), batch)
 
     def labelled_batch(self, name: str, X: Any, mask: Any, labels: Any, dictionary: Array) -> Batch:
+        mask = with_columns("mask", mask, column_names(X))
         batch = checked_batch(name, as_matrix(name, X, "signals"), mask, dictionary)
         require_real(name, batch.signals)
         label_name = "validation_labels" if name == "validation" else "labels"

@@ -11,11 +11,12 @@ from jax import lax
 from jaxtyping import Array, PRNGKeyArray
 
 from ..checks import as_count, as_key, require_instance
+from ..frames import column_names, with_columns
 from ..linalg import gather
 from ..progress import report
 from ..sharding import Layout, Shards
 from ..shuffle import shuffled
-from .base import Batch, Info, Learner, State, layout_of, on_shards, row_leaves, take_step
+from .base import Batch, Info, Learner, State, layout_of, marked, on_shards, row_leaves, take_step
 from .validation import Watch, blank_like
 
 
@@ -60,11 +61,12 @@ def fit(
         progress: Show a progress bar.
     """
     require_instance("learner", learner, Learner, "jd.Alternating(jd.OMP(8), jd.KSVD())")
-    data = learner.check(state, X, mask, labels)
+    data = marked(learner.check(state, X, mask, labels), portion=1.0)
     if batch_size is not None:
         batch_size = as_count("batch_size", batch_size)
         if not learner.takes_minibatches:
             raise ValueError(f"batch_size must be None: {type(learner).__name__} learns from all of X at once")
+    validation = with_columns("validation", validation, column_names(X))
     watch = Watch.checked(learner, state, validation, validation_mask, validation_labels, validate_every, patience)
     layout = layout_of(data)
     return run_steps(
@@ -130,4 +132,5 @@ def _minibatch(data: Batch, key: PRNGKeyArray, step: Array, size: int) -> Batch:
     rows = run * length + shuffled(
         jax.random.fold_in(key, epoch), positions % length, length, run + runs * data.shards.index
     )
-    return dataclasses.replace(jax.tree.map(lambda leaf: gather(leaf, rows), data), present=positions < length)
+    batch = jax.tree.map(lambda leaf: gather(leaf, rows), data)
+    return dataclasses.replace(batch, present=positions < length, portion=size / (count * devices))

@@ -5,6 +5,7 @@ import functools
 import importlib.util
 import os
 import re
+import sys
 from contextlib import AbstractContextManager
 
 import jax
@@ -23,6 +24,8 @@ def _release(version: str) -> list[int]:
 @functools.cache
 def _load() -> ctypes.CDLL | str:
     """The registered library, or the reason there is none."""
+    if sys.platform == "win32":
+        return "the kernels do not support Windows; they do run under WSL"
     spec = importlib.util.find_spec(f"{__package__}._kernels")
     if spec is None or spec.origin is None:
         return "the kernels were not built; install a C++17 compiler, then reinstall jaxdict"

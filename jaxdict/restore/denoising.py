@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Inexact, PRNGKeyArray
 
-from ..checks import Data, as_array, as_count, as_key, as_setting, require_finite, working_dtype
+from ..checks import Data, as_count, as_key, as_setting, require_finite, working_dtype
 from ..coders.base import encode
 from ..coders.omp import OMP
 from ..codes import Status
@@ -17,7 +17,7 @@ from ..learners.alternating import Alternating
 from ..learners.fit import fit
 from ..patches import Grid
 from ..updates.ksvd import KSVD
-from .tiling import blend_patches, channel_means, checked_tiling, sample_patches, usual_atoms
+from .tiling import as_whole_signal, blend_patches, channel_means, checked_tiling, sample_patches, usual_atoms
 
 # Coding stops at a residual of noise_std · (√features + margin). The norm of pure noise varies by
 # about 0.7 noise_std at any patch size. Learning keeps further from the noise, so as not to learn it.
@@ -80,7 +80,7 @@ def denoising_dictionary(
 
 
 def _checked(noisy: Data, noise_std: ArrayLike) -> tuple[Array, Array]:
-    signal = as_array("noisy", noisy)
+    signal = as_whole_signal("noisy", noisy)
     require_finite("noisy", signal, "; jd.inpaint fills in missing entries")
     return signal, as_setting("noise_std", noise_std)
 

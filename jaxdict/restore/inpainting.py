@@ -20,7 +20,7 @@ from ..linalg import abs_squared, binary_scale, divide_or_zero, matmul, normalis
 from ..patches import Grid
 from ..updates.ksvd import KSVD
 from .smoothing import fill_smoothly
-from .tiling import blend_patches, channel_means, checked_tiling, sample_patches, usual_atoms
+from .tiling import as_whole_signal, blend_patches, channel_means, checked_tiling, sample_patches, usual_atoms
 
 _SAMPLE_SIZE = 32768
 _LEARNING_SPARSITY = 3  # More atoms than this overfit the few entries that a patch has.
@@ -56,7 +56,7 @@ def inpaint(
         steps: K-SVD steps.
         progress: Show progress bars.
     """
-    signal = as_array("damaged", damaged)
+    signal = as_whole_signal("damaged", damaged)
     grid, atoms = checked_tiling("damaged", signal.shape, patch_shape, stride, dictionary)
     observed = _checked_mask(mask, signal, grid.axes)
     cosines = dct_dictionary(grid.patch_shape, usual_atoms(grid))

@@ -10,9 +10,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Inexact, PRNGKeyArray
 
-from ..checks import Data, as_matrix, require_finite
+from ..checks import Data, as_array, as_matrix, require_finite
 from ..chunks import by_platform, split_chunks
 from ..linalg import divide_or_zero
+from ..memory import require_indexable
 from ..patches import Grid, Shape
 from ..progress import report
 from ..shuffle import shuffled
@@ -21,6 +22,12 @@ _MAX_CHANNELS = 4
 _MAX_OVERLAP = 64  # Averaging more patches over an entry costs time and gains little.
 # By the number of axes: for one channel, and for several.
 _PATCH_SHAPES = {1: ((128,), (64,)), 2: ((8, 8), (6, 6)), 3: ((4, 6, 6), (3, 5, 5))}
+
+
+def as_whole_signal(name: str, value: Data) -> Array:
+    signal = as_array(name, value)
+    require_indexable(f"the entries of {name}", signal.shape, "restore a part of it at a time")
+    return signal
 
 
 def checked_tiling(

@@ -1,5 +1,9 @@
 """Estimators with scikit-learn's interface. Needs the `sklearn` extra."""
 
+from ..extras import require_extra
+
+require_extra("sklearn", "sklearn")
+
 from .classification import FDDLClassifier, MixedRateClassifier
 from .decomposition import DictionaryLearning
 

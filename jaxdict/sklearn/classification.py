@@ -15,7 +15,7 @@ from ..checks import as_count, as_shape
 from ..learners.fddl import FDDL
 from ..learners.fit import fit
 from ..learners.multiview import MultiView
-from .common import key_from, precision_of, round_size, to_numpy
+from .common import key_from, precision_of, round_size, to_numpy, unmasked
 from .features import ViewFeatures
 
 _FOLDS = 3
@@ -66,6 +66,8 @@ class FDDLClassifier(ClassifierMixin, BaseEstimator):
         """Learns a dictionary for each view, from the rows that have it."""
         if y is None:
             raise ValueError(f"{type(self).__name__} requires y to be passed, but the target y is None")
+        if np.ma.is_masked(y):
+            raise ValueError("y has masked labels; drop those rows")
         views, present = self._checked(X, reset=True)
         y = column_or_1d(check_array(y, ensure_2d=False, dtype=None, input_name="y"), warn=True)
         check_consistent_length(present, y)
@@ -139,7 +141,7 @@ class FDDLClassifier(ClassifierMixin, BaseEstimator):
         return [signals for signals, _ in pairs], [mask for _, mask in pairs]
 
     def _views(self, X: Any, reset: bool) -> list[np.ndarray]:
-        return [validate_data(self, X, reset=reset, dtype=[np.float64, np.float32], ensure_all_finite="allow-nan")]
+        return [validate_data(self, unmasked(X), reset=reset, dtype=[np.float64, np.float32], ensure_all_finite="allow-nan")]
 
     def _checked(self, X: Any, reset: bool) -> tuple[list[np.ndarray], np.ndarray]:
         views = self._views(X, reset)

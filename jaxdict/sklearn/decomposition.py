@@ -16,7 +16,7 @@ from ..learners.fit import fit
 from ..learners.streaming import fit_stream
 from ..updates.base import UpdateRule
 from ..updates.block_descent import BlockDescent
-from .common import key_from, precision_of, to_numpy
+from .common import key_from, precision_of, to_numpy, unmasked
 
 
 class DictionaryLearning(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
@@ -92,7 +92,7 @@ class DictionaryLearning(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Base
     def inverse_transform(self, X: Any) -> np.ndarray:
         """The signals that the codes `X` stand for."""
         check_is_fitted(self)
-        codes = check_array(X)
+        codes = check_array(unmasked(X))
         if codes.shape[1] != len(self.components_):
             raise ValueError(f"X must hold codes over {len(self.components_)} atoms, got shape {codes.shape}")
         return codes @ self.components_
@@ -105,7 +105,7 @@ class DictionaryLearning(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Base
         return float(1 - np.nansum(np.square(residuals, dtype=float)) / energy) if energy else 1.0
 
     def _checked(self, X: Any, reset: bool) -> tuple[np.ndarray, np.ndarray | None]:
-        X = validate_data(self, X, reset=reset, dtype=[np.float64, np.float32], ensure_all_finite="allow-nan")
+        X = validate_data(self, unmasked(X), reset=reset, dtype=[np.float64, np.float32], ensure_all_finite="allow-nan")
         observed = ~np.isnan(X)
         return X, None if observed.all() else observed
 
@@ -125,7 +125,7 @@ class DictionaryLearning(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Base
         if self.dict_init is None:
             count = X.shape[1] if self.n_components is None else as_count("n_components", self.n_components)
             return learner.init(sample_dictionary(key, X, count, mask))
-        atoms = check_array(self.dict_init, dtype=X.dtype, input_name="dict_init")
+        atoms = check_array(unmasked(self.dict_init), dtype=X.dtype, input_name="dict_init")
         if atoms.shape != (self.n_components or len(atoms), X.shape[1]):
             raise ValueError(f"dict_init must have shape ({self.n_components}, {X.shape[1]}), got {atoms.shape}")
         return learner.init(atoms)

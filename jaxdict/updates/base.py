@@ -11,14 +11,16 @@ from ..sharding import Shards
 
 
 class CodedBatch(eqx.Module):
-    """Signals as codes plus residuals. Padding and non-finite signals are zero in both.
+    """Signals as codes plus residuals. Padding and skipped signals are zero in both.
 
     Attributes:
         residuals: `X − Z @ D`, and 0 where `X` is missing.
-        count: The number of real, finite signals.
+        count: The number of the other signals.
         energy: The sum of their squared norms.
         scale: What the signals were divided by, to keep sums of squares in range.
         shards: `shards.sum` adds up a statistic over the devices; the scalars here already span them.
+        inertia: For each atom, 0 unless the batch holds too little to settle it. A rule that has no other record
+            of earlier batches adds `inertia |d − d_old|²` to the squared error that it lowers.
     """
 
     codes: Codes
@@ -28,6 +30,7 @@ class CodedBatch(eqx.Module):
     energy: Float[Array, ""]
     scale: Float[Array, ""]
     shards: Shards = eqx.field(static=True)
+    inertia: Float[Array, " atoms"]
 
 
 class UpdateRule(eqx.Module):
@@ -47,6 +50,10 @@ class UpdateRule(eqx.Module):
     def forget(self, memory: Any, replaced: Bool[Array, " atoms"]) -> Any:
         """The memory without what it held about some atoms."""
         return memory
+
+    def restart(self, memory: Any, dictionary: Inexact[Array, "atoms features"], replaced: Bool[Array, " atoms"]) -> Any:
+        """The memory once some atoms have been replaced. Override this, and not `forget`, if that needs the new atoms."""
+        return self.forget(memory, replaced)
 
     def constrain(self, atoms: Inexact[Array, "n features"]) -> Inexact[Array, "n features"]:
         """The nearest vectors that may serve as atoms, before normalising."""

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Inexact, Int
 
 from ..checks import as_setting
-from ..linalg import divide_or_zero, matmul
+from ..linalg import divide_or_zero, matmul, times
 from .base import CodedBatch, UpdateRule
 from .statistics import code_gram, code_products, require_room_for_gram
 from .sweep import sweep_atoms
@@ -70,20 +70,24 @@ class BlockDescent(UpdateRule):
     def update(
         self, memory: RunningStatistics, dictionary: Array, batch: CodedBatch
     ) -> tuple[RunningStatistics, Array]:
-        count = batch.count.astype(memory.signals.dtype)
+        count, forgetting = batch.count.astype(memory.signals.dtype), self.forgetting.astype(memory.signals.dtype)
         signals = memory.signals + count
         kept_share = 1 - divide_or_zero(count, signals)
-        kept = jnp.where(kept_share > 0, jnp.where(kept_share > 0, kept_share, 1) ** (1 + self.forgetting), 0)
+        kept = jnp.where(kept_share > 0, jnp.where(kept_share > 0, kept_share, 1) ** (1 + forgetting), 0)
         scale = jnp.maximum(memory.scale, jnp.where(batch.energy > 0, batch.scale, 0))
-        old = (kept * divide_or_zero(memory.scale, scale) ** 2).astype(count.dtype)
-        new = (divide_or_zero(1 - kept, count) * jnp.minimum(divide_or_zero(batch.scale, scale), 1) ** 2).astype(
-            count.dtype
-        )
-        gram = old * memory.gram + new * code_gram(batch)
-        pull = old * memory.pull + new * code_products(batch, batch.residuals)
+        old = kept * divide_or_zero(memory.scale, scale) ** 2
+        new = divide_or_zero(1 - kept, count) * jnp.minimum(divide_or_zero(batch.scale, scale), 1) ** 2
+        gram = times(memory.gram, old) + times(code_gram(batch), new)
+        pull = times(memory.pull, old) + times(code_products(batch, batch.residuals), new)
+
+        # Young statistics are as unsteady as a short batch, and stay so for longer the faster they forget.
+        nonzeros = divide_or_zero(batch.shards.sum((batch.codes.values != 0).sum(dtype=count.dtype)), count)
+        maturity = signals * nonzeros / len(gram) / (0.75 * (1 + jnp.maximum(forgetting, 2)) ** 2)
+        inertia = jnp.where(maturity < 1, new * batch.inertia, 0)
+        damped = gram + times(jnp.eye(len(gram), dtype=gram.dtype), inertia[None])
 
         step_size = self.step_size if self.schedule is None else jnp.asarray(self.schedule(memory.updates))
-        updated = sweep_atoms(dictionary, gram, pull, jnp.where(count > 0, step_size, 0), self.positive)
+        updated = sweep_atoms(dictionary, damped, pull, jnp.where(count > 0, step_size, 0), self.positive)
         pull -= matmul(gram, updated - dictionary)
         return RunningStatistics(gram, pull, scale, signals, memory.updates + 1), updated
 

@@ -1,6 +1,6 @@
 """Dictionary updates by any optax optimiser."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import equinox as eqx
 import jax
@@ -9,7 +9,8 @@ import optax
 from jaxtyping import Array
 
 from ..checks import require_instance
-from ..linalg import divide_or_zero, normalise_or
+from ..codes import combine
+from ..linalg import abs_squared, divide_or_zero, normalise_or, times
 from .base import CodedBatch, UpdateRule
 from .statistics import code_products
 
@@ -20,30 +21,53 @@ class Gradient(UpdateRule):
     Dividing by the batch's energy makes a learning rate independent of the units of the data.
 
     Args:
-        optimiser: Such as `optax.adam(0.01)`.
+        optimiser: Such as `optax.adam(0.01)`. One that needs the loss, or searches along a line, is given
+            the loss at fixed codes. A replaced atom's part of the optimiser's state starts afresh.
     """
 
     online: ClassVar[bool] = True
     optimiser: optax.GradientTransformation = eqx.field(static=True)
 
-    def __check_init__(self) -> None:
+    def __init__(self, optimiser: optax.GradientTransformation | optax.MultiSteps) -> None:
+        self.optimiser = optimiser.gradient_transformation() if isinstance(optimiser, optax.MultiSteps) else optimiser
         require_instance("optimiser", self.optimiser, optax.GradientTransformation, "optax.adam(0.01)")
 
     def init(self, dictionary: Array) -> optax.OptState:
         return self.optimiser.init(dictionary)
 
     def update(self, memory: optax.OptState, dictionary: Array, batch: CodedBatch) -> tuple[optax.OptState, Array]:
-        gradient = -divide_or_zero(code_products(batch, batch.residuals), batch.energy)
-        gradient -= (gradient * dictionary.conj()).real.sum(1, keepdims=True) * dictionary
-        change, advanced = self.optimiser.update(gradient, memory, dictionary)
-        moved = advanced, normalise_or(optax.apply_updates(dictionary, change), dictionary)
+        energy = batch.energy + batch.inertia.sum()
+
+        def loss(atoms: Array) -> Array:
+            change = normalise_or(atoms, dictionary) - dictionary
+            moved = combine(batch.codes.values, batch.codes.indices, change)
+            misfit = abs_squared(batch.residuals - (moved if batch.mask is None else jnp.where(batch.mask, moved, 0)))
+            return divide_or_zero(batch.shards.sum(misfit.sum()) + (batch.inertia[:, None] * abs_squared(change)).sum(), 2 * energy)
+
+        gradient = -divide_or_zero(code_products(batch, batch.residuals), energy)
+        gradient -= times(dictionary, (gradient * dictionary.conj()).real.sum(1, keepdims=True))
+        value = divide_or_zero(batch.shards.sum(abs_squared(batch.residuals).sum()), 2 * energy)
+        # optax's own optimisers rely on the usual promotion.
+        with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+            change, advanced = optax.with_extra_args_support(self.optimiser).update(
+                gradient, memory, dictionary, value=value, grad=gradient, value_fn=loss
+            )
+            moved = advanced, normalise_or(optax.apply_updates(dictionary, change), dictionary)
         # Momentum must not carry the atoms on through a batch that holds nothing.
         return jax.tree.map(
-            lambda new, old: jnp.where(batch.energy > 0, new, old).astype(old.dtype), moved, (memory, dictionary)
+            lambda new, old: jnp.where(batch.energy > 0, jnp.asarray(new, old.dtype), old), moved, (memory, dictionary)
         )
 
-    def forget(self, memory: optax.OptState, replaced: Array) -> optax.OptState:
-        def clear(leaf: Array) -> Any:
-            return jnp.where(replaced[:, None], 0, leaf) if leaf.ndim == 2 and len(leaf) == len(replaced) else leaf
+    def restart(self, memory: optax.OptState, dictionary: Array, replaced: Array) -> optax.OptState:
+        n_atoms, features = dictionary.shape
 
-        return jax.tree.map(clear, memory)
+        def renew(old: Array, fresh: Array) -> Array:
+            if old.shape[-2:] == dictionary.shape:
+                rows = replaced[:, None]
+            elif old.shape == (n_atoms,) != (features,):  # A factored second moment.
+                rows = replaced
+            else:
+                return old
+            return jnp.where(jnp.broadcast_to(rows, old.shape), jnp.asarray(fresh, old.dtype), old)
+
+        return jax.tree.map(renew, memory, self.init(dictionary))

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Inexact
 
-from ..chunks import anywhere, by_platform
+from ..chunks import anywhere
 from ..codes import scatter
 from ..derivatives import differentiated_as
 from ..linalg import (
@@ -21,9 +21,12 @@ from ..linalg import (
     normalise_or,
     square_repeatedly,
     squared_norm,
+    times,
     transposed_product,
 )
+from ..memory import require_indexable
 from ..native import calls
+from ..native.dispatch import dispatch
 from ..sharding import Shards
 from .base import CodedBatch, UpdateRule
 
@@ -49,20 +52,18 @@ class KSVD(UpdateRule):
 
     def update(self, memory: None, dictionary: Array, batch: CodedBatch) -> tuple[None, Array]:
         values, indices = batch.codes.values, batch.codes.indices
+        require_indexable("the codes of a K-SVD step", values.shape, "pass a batch_size, or use BlockDescent")
         refit = indices is not None
         exact = self.exact and refit
         if indices is None:
             indices = jnp.broadcast_to(jnp.arange(len(dictionary), dtype=jnp.int32), values.shape)
 
         options: dict[str, Any] = {"exact": exact, "refit": refit, "shards": batch.shards}
-
-        def fast(*operands: Any) -> Array:
-            kernel = functools.partial(calls.ksvd_sweep, *operands, damping=_DAMPING, refit=refit)
-            native = not exact and not batch.shards.axes and calls.handles(dictionary)
-            return by_platform(lambda on_cpu: _sweep(*operands, on_cpu=on_cpu, **options), kernel if native else None)
-
+        native = not exact and not batch.shards.axes and calls.handles(dictionary)
+        kernel = functools.partial(calls.ksvd_sweep, damping=_DAMPING, refit=refit) if native else None
+        fast = functools.partial(dispatch, kernel, functools.partial(_sweep, **options))
         smooth = functools.partial(_dense_sweep, **options)
-        return None, differentiated_as(smooth, fast)(dictionary, batch.residuals, indices, values, batch.mask)
+        return None, differentiated_as(smooth, fast)(dictionary, batch.residuals, indices, values, batch.mask, batch.inertia)
 
 
 class _Users(NamedTuple):
@@ -93,23 +94,26 @@ class _Users(NamedTuple):
         return (self.values.conj() * self.targets).sum(0), weights.sum(0), squares.sum()
 
 
-def _fit_atom(atom: Array, total: Callable[[Callable[[_Users], Any]], Any], exact: bool, masked: bool) -> Array:
+def _fit_atom(old: Array, inertia: Array, total: Callable[[Callable[[_Users], Any]], Any], exact: bool, masked: bool) -> Array:
     """The new atom. `total(f)` sums `f` over all of the atom's users."""
 
     def power_step(atom: Array, products: Array, weights: Array, energy: Array) -> Array:
-        damping = _DAMPING * energy
-        return normalise_or(divide_or_zero(products + damping * atom, weights + damping) if masked else products, atom)
+        products, damping = products + times(old, inertia), _DAMPING * energy
+        if masked:
+            products = divide_or_zero(products + times(atom, damping), weights + damping + inertia)
+        return normalise_or(products, atom)
 
     if exact and not masked:
         # A high power of the covariance projects on its leading direction, and unlike `eigh` it has
         # derivatives when the other eigenvalues repeat.
         covariance = total(lambda users: transposed_product(users.targets, users.targets))
-        projector = square_repeatedly(covariance, 20 if epsilon(atom) > 1e-10 else 32)[0]
+        covariance += times(jnp.outer(old.conj(), old), inertia)
+        projector = square_repeatedly(covariance, 20 if epsilon(old) > 1e-10 else 32)[0]
         leading = projector[projector.diagonal().real.argmax()]
-        overlap = (leading.conj() * atom).sum()
-        return normalise_or(leading * jnp.where(overlap == 0, 1, overlap), atom)
+        overlap = (leading.conj() * old).sum()
+        return normalise_or(leading * jnp.where(overlap == 0, 1, overlap), old)
 
-    fitted = power_step(atom, *total(_Users.moments))
+    fitted = power_step(old, *total(_Users.moments))
     if not exact:
         return fitted
 
@@ -121,7 +125,7 @@ def _fit_atom(atom: Array, total: Callable[[Callable[[_Users], Any]], Any], exac
             lambda: pair,
         )
 
-    return lax.fori_loop(0, 50, alternate, (atom, fitted))[1]
+    return lax.fori_loop(0, 50, alternate, (old, fitted))[1]
 
 
 def _dense_sweep(
@@ -130,6 +134,8 @@ def _dense_sweep(
     indices: Array,
     values: Array,
     mask: Array | None,
+    inertia: Array,
+    *,
     exact: bool,
     refit: bool,
     shards: Shards,
@@ -137,13 +143,14 @@ def _dense_sweep(
     """Visits every signal for every atom, so that the loops have fixed lengths and can be differentiated."""
 
     @jax.checkpoint
-    def update_atom(residuals: Array, column: tuple[Array, Array]) -> tuple[Array, Array]:
-        atom, used = column[0], column[1][:, None] != 0
-        users = _Users.of(jnp.where(used, column[1][:, None], 0), jnp.where(used, residuals, 0), mask, atom)
-        fitted = _fit_atom(atom, lambda function: shards.sum(function(users)), exact, mask is not None)
+    def update_atom(residuals: Array, column: tuple[Array, Array, Array]) -> tuple[Array, Array]:
+        atom, inertia, values = column
+        used = values[:, None] != 0
+        users = _Users.of(jnp.where(used, values[:, None], 0), jnp.where(used, residuals, 0), mask, atom)
+        fitted = _fit_atom(atom, inertia, lambda function: shards.sum(function(users)), exact, mask is not None)
         return jnp.where(used, users.residuals(fitted, refit), residuals), fitted
 
-    return lax.scan(update_atom, residuals, (dictionary, scatter(values, indices, len(dictionary)).T))[1]
+    return lax.scan(update_atom, residuals, (dictionary, inertia, scatter(values, indices, len(dictionary)).T))[1]
 
 
 def _sweep(
@@ -152,11 +159,12 @@ def _sweep(
     indices: Array,
     values: Array,
     mask: Array | None,
+    inertia: Array,
+    on_cpu: bool,
     *,
     exact: bool,
     refit: bool,
     shards: Shards,
-    on_cpu: bool,
 ) -> Array:
     """Sorts the non-zeros by atom, then visits each atom's run of them, a block at a time."""
     n_atoms, (count, slots) = len(dictionary), values.shape
@@ -169,14 +177,14 @@ def _sweep(
     starts = jnp.searchsorted(atom_of, jnp.arange(n_atoms + 1, dtype=jnp.int32))
     order = jnp.pad(order, (0, block))
 
-    def update_atom(residuals: Array, run: tuple[Array, Array, Array]) -> tuple[Array, Array]:
-        atom, start, end = run
+    def update_atom(residuals: Array, run: tuple[Array, ...]) -> tuple[Array, Array]:
+        atom, inertia, start, end = run
 
         def read(number: Array | int, residuals: Array) -> tuple[Array, _Users]:
             entries = lax.dynamic_slice_in_dim(order, start + number * block, block)
             inside = (start + number * block + jnp.arange(block) < end)[:, None]
             rows = entries // slots
-            shares, lacking = gather(values.ravel(), entries)[:, None] * inside, gather(residuals, rows) * inside
+            shares, lacking = times(gather(values.ravel(), entries)[:, None], inside), times(gather(residuals, rows), inside)
             observed = None if mask is None else gather(mask, rows)
             return jnp.where(inside[:, 0], rows, count), _Users.of(shares, lacking, observed, atom)
 
@@ -193,7 +201,7 @@ def _sweep(
 
             return shards.sum(over_blocks(add, jax.tree.map(jnp.zeros_like, function(read(0, residuals)[1]))))
 
-        fitted = _fit_atom(atom, total, exact, mask is not None)
+        fitted = _fit_atom(atom, inertia, total, exact, mask is not None)
 
         def apply(number: Array, residuals: Array) -> Array:
             rows, users = read(number, residuals)
@@ -201,4 +209,4 @@ def _sweep(
 
         return over_blocks(apply, residuals), fitted
 
-    return lax.scan(update_atom, residuals, (dictionary, starts[:-1], starts[1:]))[1]
+    return lax.scan(update_atom, residuals, (dictionary, inertia, starts[:-1], starts[1:]))[1]

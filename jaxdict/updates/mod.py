@@ -22,12 +22,13 @@ class MOD(UpdateRule):
         require_room_for_gram(dictionary)
 
     def update(self, memory: None, dictionary: Array, batch: CodedBatch) -> tuple[None, Array]:
-        gram = code_gram(batch)
+        inertia, identity = batch.inertia[:, None].astype(dictionary.dtype), jnp.eye(len(dictionary), dtype=dictionary.dtype)
+        gram = code_gram(batch) + inertia * identity
         # With a unit diagonal, the ridge is as slight for a rare atom as for a common one.
-        weights = divide_or_zero(1.0, sqrt_or_zero(gram.diagonal().real))[:, None]
+        weights = divide_or_zero(1.0, sqrt_or_zero(gram.diagonal().real))[:, None].astype(gram.dtype)
         gram = gram * weights * weights.T
         ridge = epsilon(gram) ** 0.75 * len(gram) ** 0.5
-        factor = cho_factor(gram + ridge * jnp.eye(len(gram), dtype=gram.dtype))
+        factor = cho_factor(gram + ridge * identity)
         target = weights * code_products(batch, batch.residuals)
 
         if (mask := batch.mask) is None:
@@ -37,7 +38,7 @@ class MOD(UpdateRule):
 
             def normal(change: Array) -> Array:
                 seen = jnp.where(mask, combine(batch.codes.values, batch.codes.indices, weights * change), 0)
-                return weights * code_products(batch, seen) + ridge * change
+                return weights * code_products(batch, seen) + (ridge + inertia * weights**2) * change
 
             change, _ = cg(normal, target, M=lambda r: cho_solve(factor, r), tol=ridge, maxiter=50)
         return None, normalise_or(dictionary + weights * change, dictionary)

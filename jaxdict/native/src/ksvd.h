@@ -5,14 +5,14 @@ class KsvdSweep {
  public:
   KsvdSweep(const KsvdTask<T>& task, Index item)
       : task_(task), features_(task.features), residuals_(task.scratch[item]),
-        mask_(task.mask ? task.mask[item] : nullptr), inertia_(*task.inertia[item]), starts_(task.atoms + 2), weights_(features_) {
+        mask_(task.mask ? task.mask[item] : nullptr), inertia_(task.inertia[item]), starts_(task.atoms + 2), weights_(features_) {
     std::copy_n(task.residuals[item], task.signals * features_, residuals_);
     group_users(task.indices[item], task.values[item]);
   }
 
   void update(Index atom, const T* old, T* fresh) {
     const User *begin = users_.data() + starts_[atom], *end = users_.data() + starts_[atom + 1];
-    if (!fit_atom(begin, end, old, fresh)) {
+    if (!fit_atom(begin, end, inertia_[atom], old, fresh)) {
       std::copy_n(old, features_, fresh);
       return;
     }
@@ -50,7 +50,7 @@ class KsvdSweep {
   }
 
   // The least-squares atom for the users' present coefficients; false if they do not determine one.
-  bool fit_atom(const User* begin, const User* end, const T* old, T* fresh) {
+  bool fit_atom(const User* begin, const User* end, T inertia, const T* old, T* fresh) {
     constexpr Index kAhead = 8, kLine = 64 / sizeof(T);
     const Index features = features_;
     T* weights = weights_;
@@ -70,7 +70,7 @@ class KsvdSweep {
       for (Index f = 0; f < features; ++f) weights[f] += square * T(observed[f]);
     }
     for (Index f = 0; f < features; ++f) {
-      fresh[f] = old[f] + fresh[f] / (inertia_ + (mask_ ? weights[f] + task_.damping * energy : energy));
+      fresh[f] = old[f] + fresh[f] / (inertia + (mask_ ? weights[f] + task_.damping * energy : energy));
     }
     return normalise(fresh, features);
   }
@@ -92,7 +92,7 @@ class KsvdSweep {
   const Index features_;
   T* residuals_;
   const std::uint8_t* mask_;
-  const T inertia_;
+  const T* inertia_;
   std::vector<Index> starts_;
   std::vector<User> users_;
   Scratch<T> weights_;

@@ -150,7 +150,7 @@ struct KsvdTask {
     dictionary = items.view<const T>(buffers.argument(), {atoms, features});
     residuals = items.view<const T>(buffers.argument(), {signals, features});
     mask = items.optional<const std::uint8_t>(buffers.argument(), {signals, features});
-    inertia = items.view<const T>(buffers.argument(), {});
+    inertia = items.view<const T>(buffers.argument(), {atoms});
     updated = items.view<T>(updated_buffer, {atoms, features});
     scratch = items.view<T>(buffers.result(), {signals, features});
   }

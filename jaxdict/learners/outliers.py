@@ -1,0 +1,61 @@
+"""Keeps a few wild signals from outweighing all the others."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Inexact
+
+from ..linalg import divide_or_zero, sqrt_or_zero
+from ..sharding import Shards
+from .experience import Experience
+
+_LOUD, _WILD, _OUT_OF_RANGE = 4, 100, 2**20  # A signal's largest entry, over the typical one.
+
+
+class Loudness(NamedTuple):
+    log_peak: Float[Array, ""]  # The batch's mean logarithm of a signal's largest entry.
+    ratios: Float[Array, " n"]  # Each signal's largest entry, over the typical one of this batch and the usual one.
+    filled: Bool[Array, " n"]  # One value, such as a stand-in for "missing", makes the signal wild.
+    few_wild: Bool[Array, ""]
+    few_loud: Bool[Array, ""]
+
+
+def measure_loudness(signals: Inexact[Array, "n features"], experience: Experience, shards: Shards) -> Loudness:
+    """Of signals that are 0 where missing. Those that are zero or not finite have a ratio of 0."""
+    sizes = lax.stop_gradient(jnp.abs(signals))
+    peaks = jnp.where(jnp.isfinite(sizes), sizes, jnp.inf).max(1)
+    counted, usual = (peaks > 0) & (peaks < jnp.inf), lax.stop_gradient(experience.usual)
+    logs = jnp.log2(jnp.where(counted, peaks, 1))
+    total, count = shards.sum((logs.sum(), counted.sum(dtype=logs.dtype)))
+    typical = divide_or_zero(total + usual.count * usual.log_peak, count + usual.count)
+    ratios = jnp.where(counted, jnp.exp2(jnp.minimum(logs - typical, 126)), 0)
+    others = jnp.where(sizes < peaks[:, None], sizes, 0).max(1)
+    filled = (ratios > _WILD) & (others < peaks / 16)
+    wild, loud = shards.sum(tuple(((ratios > limit) & ~filled).sum(dtype=logs.dtype) for limit in (_WILD, _LOUD)))
+    few_wild = wild <= jnp.maximum((count + usual.count) / 8, 1)
+    return Loudness(divide_or_zero(total, count), ratios, filled, few_wild, 2 * loud <= count)
+
+
+def range_factors(loudness: Loudness) -> Float[Array, " n"]:
+    """What to multiply the signals by, so that beside the wild ones the others' squares do not vanish."""
+    return jnp.where(loudness.few_wild, _OUT_OF_RANGE / jnp.maximum(loudness.ratios, _OUT_OF_RANGE), 1)
+
+
+def influence_factors(
+    loudness: Loudness, energies: Array, misfits: Array, usual_energy: Array, usual_error: Array, shards: Shards
+) -> Float[Array, " n"]:
+    """What to multiply the coded signals by.
+
+    A wild signal is left no more energy than the ordinary ones have together, and a loud one no more than a
+    quarter of their squared error.
+    """
+    wild = (loudness.ratios > _WILD) & loudness.few_wild
+    loud = wild | ((loudness.ratios > _LOUD) & loudness.few_loud)
+    sums = jnp.where(wild, 0, energies).sum(), jnp.where(loud, 0, misfits).sum(), jnp.ones_like(energies).sum()
+    energy, misfit, count = shards.sum(sums)
+    energy, misfit = jnp.maximum(energy, usual_energy), jnp.maximum(misfit, usual_energy * usual_error**2)
+    weights = jnp.where(wild & (energies > energy), divide_or_zero(energy, energies), 1)
+    weights = jnp.where(loud & (weights * misfits > misfit / 4), divide_or_zero(misfit / 4, misfits), weights)
+    # Where the others fit exactly, it must still count as one signal.
+    return sqrt_or_zero(jnp.where(weights < 1, jnp.clip(divide_or_zero(energy / count, energies), weights, 1), 1))
