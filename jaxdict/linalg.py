@@ -119,7 +119,8 @@ def argmax(scores: Float[Array, "n k"]) -> Int[Array, " n"]:
 
     Reductions are XLA's slow step, so wide rows are first folded to 32 columns elementwise.
     """
-    count = scores.shape[1]
+    # XLA may compute a value once for each of its uses, rounded differently. Then none would equal the maximum.
+    count, scores = scores.shape[1], lax.optimization_barrier(scores)
     ranks = jnp.arange(count, 0, -1, dtype=scores.dtype)[None]  # Counting down gives ties to the first.
     slabs = min(count // 32, 16)
     if slabs > 1:
@@ -140,9 +141,11 @@ def cosines(rows: Array, others: Array, signed: Array | bool = True) -> Float[Ar
     return jnp.minimum(jnp.where(signed | (products.real > 0), jnp.abs(products), 0), 1)
 
 
-def highest_cosines(unit: Inexact[Array, "n features"], priority: Array, signed: Array | bool = True) -> Float[Array, " n"]:
+def highest_cosines(
+    unit: Inexact[Array, "n features"], priority: Array, signed: Array | bool = True
+) -> Float[Array, " n"]:
     """Each unit row's highest of `cosines` with the rows of higher priority, ties going to the earlier row."""
-    positions = jnp.arange(len(unit))
+    positions, priority = jnp.arange(len(unit)), lax.optimization_barrier(priority)  # As in `argmax`.
 
     def highest(rows: Array, own: Array, position: Array) -> Array:
         earlier = positions[None] < position[:, None]

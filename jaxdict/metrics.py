@@ -20,7 +20,10 @@ from .linalg import adjoint, divide_or_zero, highest_cosines, matmul, normalise
 
 
 def _pair(reference: Data, estimate: Data) -> tuple[Array, Array]:
-    a, b = as_inexact("reference", reference), as_inexact("estimate", with_columns("estimate", estimate, column_names(reference)))
+    a, b = (
+        as_inexact("reference", reference),
+        as_inexact("estimate", with_columns("estimate", estimate, column_names(reference))),
+    )
     if a.shape != b.shape or a.size == 0:
         raise ValueError(f"reference and estimate must have one non-empty shape, got {a.shape} and {b.shape}")
     return a, b

@@ -8,13 +8,13 @@ import jaxdict as jd
 
 os.environ["MPLBACKEND"] = "agg"
 # Compiling takes most of the suite's time, and these shorten it, in child processes too.
-# Level 0 is no use: it runs slowly, and JAX 0.12.2 miscompiles complex128 code under it.
 QUICK_COMPILING = ["--xla_backend_optimization_level=1", "--xla_cpu_parallel_codegen_split_count=1"]
 if jax.__version_info__ < (0, 11):
     QUICK_COMPILING.append("--xla_cpu_use_fusion_emitters=false")
-os.environ["XLA_FLAGS"] = " ".join([os.environ.get("XLA_FLAGS", ""), *QUICK_COMPILING]).strip()
+os.environ.setdefault("XLA_FLAGS", " ".join(QUICK_COMPILING))
 jax.config.update("jax_num_cpu_devices", 4)  # For the tests of sharding.
 jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_numpy_dtype_promotion", "strict")
 
 
 @pytest.fixture(params=["native", "jax"])

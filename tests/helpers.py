@@ -70,6 +70,7 @@ def run_python(*arguments, cwd=None, **environment):
         cwd=cwd,
         capture_output=True,
         text=True,
+        timeout=500,
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout

@@ -13,8 +13,8 @@ from ..chunks import redo_rows
 from ..codes import scatter
 from ..linalg import argmax, epsilon, norm, take
 from .active_set import ActiveSet
-from .problem import Problem, at_slots
 from .penalty import Penalty
+from .problem import Problem, at_slots
 from .selection import widen
 
 _FIRST_SLOTS = 20

@@ -74,6 +74,7 @@ class ActiveSet(NamedTuple):
 
         direction = solve(slopes)
         reach = jnp.where(direction * self.signs < 0, jnp.maximum(-self.values / direction, 0), jnp.inf)
+        reach = lax.optimization_barrier(reach)  # As in `argmax`.
         step = jnp.minimum(reach.min(0), 1)
         slot = _first(reach <= step[None])
         column = solve(slot.astype(step.dtype))

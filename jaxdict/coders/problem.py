@@ -8,7 +8,19 @@ from jaxtyping import Array, Bool, Float, Inexact, Int
 
 from ..chunks import map_chunks
 from ..codes import Codes, Status, combine
-from ..linalg import abs_squared, adjoint, binary_scale, divide_or_zero, epsilon, gather, matmul, normalise, over, take, times
+from ..linalg import (
+    abs_squared,
+    adjoint,
+    binary_scale,
+    divide_or_zero,
+    epsilon,
+    gather,
+    matmul,
+    normalise,
+    over,
+    take,
+    times,
+)
 
 Result = TypeVar("Result")
 

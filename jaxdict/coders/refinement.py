@@ -113,7 +113,10 @@ class _Solver(NamedTuple):
     def step(self, search: _Search) -> _Search:
         """Refits the values, and if they keep their signs, lets one atom in. At most one atom leaves."""
         search, blocked = self.refit(search)
-        objective, residual = self.objective(search.values, search.indices), self.residual(search.values, search.indices)
+        objective, residual = (
+            self.objective(search.values, search.indices),
+            self.residual(search.values, search.indices),
+        )
         drifted = norm(residual - search.dual) > 2 * self.rounding(search.values)
         best = jax.tree.map(
             functools.partial(jnp.where, objective < search.best[0]),
@@ -173,7 +176,9 @@ class _Solver(NamedTuple):
         atoms = self.atoms(search.indices, jnp.diag(used))
         gradients = matmul(atoms.conj(), search.dual) - self.thresholds(search).astype(dtype)
         correlation = matmul(vector.conj(), search.dual) - matmul(nearest.conj(), gradients)
-        sign = jnp.where(fresh, 1 if self.rules.positive else jnp.sign(correlation), search.signs[slot.argmax()].astype(dtype))
+        sign = jnp.where(
+            fresh, 1 if self.rules.positive else jnp.sign(correlation), search.signs[slot.argmax()].astype(dtype)
+        )
         l1 = 0 if self.goal.l1 is None else self.goal.l1[atom]
         violation = (correlation * sign.conj()).real - l1
         entries = jnp.abs(vector) + matmul(jnp.abs(nearest), jnp.abs(atoms))
@@ -227,7 +232,7 @@ class _Solver(NamedTuple):
             return length, jnp.zeros_like(search.factored)
         falling = search.factored & (direction * search.signs < 0)
         reach = jnp.where(falling, jnp.maximum(-search.values / direction, 0), jnp.inf)
-        return jnp.minimum(reach.min(), length), _first((reach == reach.min()) & (reach < length))
+        return jnp.minimum(reach.min(), length), (jnp.arange(len(reach)) == reach.argmin()) & (reach.min() < length)
 
     def verdict(self, search: _Search) -> Solution:
         """The code is optimal if the search ended, and the true residual is the one that it ended with."""
@@ -245,7 +250,9 @@ class _Solver(NamedTuple):
         reached = norm(residual) <= limit
         ended_by_rule = reached | (full & (self.goal.l1 is None))
         optimal = sound & (ended_by_rule | ~self.rounding_decides(search)) & (reached | (limit == 0))
-        values, indices = (jnp.where(sound, *pair) for pair in zip((values, search.indices), search.best[1:], strict=True))
+        values, indices = (
+            jnp.where(sound, *pair) for pair in zip((values, search.indices), search.best[1:], strict=True)
+        )
         return Solution(values, indices, optimal, search.stuck & full)
 
     def rounding_decides(self, search: _Search) -> Bool[Array, ""]:

@@ -63,12 +63,18 @@ def least_squares_tangent(codes: Codes, primals: tuple, tangents: tuple) -> Arra
             raised = overlaps * (1 + 2 * slots**0.5 * eps * identity)
             return inverse_factor(jnp.where(used[:, :, None] & used[:, None], raised, identity))
 
-        overlaps = products(atoms()) if gram is None else gather(gram.ravel(), indices[:, :, None] * len(D) + indices[:, None])
+        overlaps = (
+            products(atoms()) if gram is None else gather(gram.ravel(), indices[:, :, None] * len(D) + indices[:, None])
+        )
         first = whiten(overlaps)
         # Among nearly dependent atoms, the first factor is only good enough to condition a second.
         rough = abs_squared(first) * jnp.diagonal(overlaps, axis1=1, axis2=2).real[:, None] > eps**-0.5
-        whitener = lax.cond(anywhere(rough), lambda: matmul(whiten(products(matmul(first, atoms()))), first), lambda: first)
-        right = jnp.where(used, _correlation_change(D, dD, times(values, lengths), indices, signals, d_signals, mask), 0)
+        whitener = lax.cond(
+            anywhere(rough), lambda: matmul(whiten(products(matmul(first, atoms()))), first), lambda: first
+        )
+        right = jnp.where(
+            used, _correlation_change(D, dD, times(values, lengths), indices, signals, d_signals, mask), 0
+        )
         white = (whitener.conj() * right[:, None]).sum(2)
         return divide_or_zero((whitener * white[:, :, None]).sum(1), lengths)
 

@@ -117,4 +117,6 @@ def _start(rule: UpdateRule, dictionary: Array) -> AlternatingState:
     dictionary = dictionary.astype(working_dtype(dictionary))
     axes = jnp.arange(n_atoms)[:, None] % features == jnp.arange(features)[None]  # Stand in for zero atoms.
     dictionary = normalise_or(rule.constrain(dictionary), axes.astype(dictionary.dtype))
-    return AlternatingState(dictionary, rule.init(dictionary), jnp.zeros(n_atoms, jnp.int32), Experience.none(dictionary))
+    return AlternatingState(
+        dictionary, rule.init(dictionary), jnp.zeros(n_atoms, jnp.int32), Experience.none(dictionary)
+    )

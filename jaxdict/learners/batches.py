@@ -53,7 +53,9 @@ def _signals_and_mask(name: str, item: Any) -> tuple[Any, Any]:
         return item, None
     binary = [bool(np.isin(part, (0, 1)).all()) for part in (first, second)]
     if all(binary) and first.shape == second.shape:
-        raise ValueError(f"{name} may be signals and their mask, or two matrices of signals; pass a tuple, or one array")
+        raise ValueError(
+            f"{name} may be signals and their mask, or two matrices of signals; pass a tuple, or one array"
+        )
     return (item[0], item[1]) if binary[1] or first.shape != second.shape else (item, None)
 
 

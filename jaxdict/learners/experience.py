@@ -54,7 +54,9 @@ class Experience(eqx.Module):
         return batch.error <= 1.1 * self.usual.error
 
     def forget(self, replaced: Bool[Array, " atoms"]) -> "Experience":
-        return Experience(self.signals, dataclasses.replace(self.usual, shares=jnp.where(replaced, 0, self.usual.shares)))
+        return Experience(
+            self.signals, dataclasses.replace(self.usual, shares=jnp.where(replaced, 0, self.usual.shares))
+        )
 
     def including(self, batch: Summary, portion: float) -> "Experience":
         """`portion` is the batch's part of the whole data set, or 0 in a stream.
@@ -69,7 +71,9 @@ class Experience(eqx.Module):
             return kept * old + (1 - kept) * new
 
         louder = jnp.exp2(jnp.clip(batch.log_power - usual.log_power, -60, 4))
-        power = jnp.where(self._fits(batch) & (louder < 1), jnp.maximum(louder, 1 / 4), mean(jnp.ones_like(kept), louder))
+        power = jnp.where(
+            self._fits(batch) & (louder < 1), jnp.maximum(louder, 1 / 4), mean(jnp.ones_like(kept), louder)
+        )
         heard = Summary(
             mean(usual.count, batch.count),
             mean(usual.log_peak, batch.log_peak),
@@ -80,6 +84,8 @@ class Experience(eqx.Module):
         unheard = Summary(usual.count, usual.log_peak, heard.log_power, usual.error, usual.shares)
 
         def choose(first: Array, heard: Array, unheard: Array, old: Array) -> Array:
-            return jnp.where(batch.count == 0, old, jnp.where(self.signals == 0, first, jnp.where(silent, unheard, heard)))
+            return jnp.where(
+                batch.count == 0, old, jnp.where(self.signals == 0, first, jnp.where(silent, unheard, heard))
+            )
 
         return Experience(self.signals + batch.count, jax.tree.map(choose, batch, heard, unheard, usual))

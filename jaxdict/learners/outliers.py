@@ -30,7 +30,7 @@ def measure_loudness(signals: Inexact[Array, "n features"], experience: Experien
     total, count = shards.sum((logs.sum(), counted.sum(dtype=logs.dtype)))
     typical = divide_or_zero(total + usual.count * usual.log_peak, count + usual.count)
     ratios = jnp.where(counted, jnp.exp2(jnp.minimum(logs - typical, 126)), 0)
-    others = jnp.where(sizes < peaks[:, None], sizes, 0).max(1)
+    others = jnp.where(sizes < 0.999 * peaks[:, None], sizes, 0).max(1)
     filled = (ratios > _WILD) & (others < peaks / 16)
     wild, loud = shards.sum(tuple(((ratios > limit) & ~filled).sum(dtype=logs.dtype) for limit in (_WILD, _LOUD)))
     few_wild = wild <= jnp.maximum((count + usual.count) / 8, 1)

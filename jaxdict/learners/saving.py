@@ -56,7 +56,9 @@ def to_arrays(state: Any) -> dict[str, np.ndarray]:
             types[name], leaf = f"key<{jax.random.key_impl(leaf)}>", jax.random.key_data(leaf)
         array = np.asarray(leaf)
         if not (jnp.issubdtype(array.dtype, jnp.number) or array.dtype == bool) or array.dtype.kind == "m":
-            raise ValueError(f"state must hold only arrays of numbers, but {name} is {type(leaf).__name__} of {array.dtype}")
+            raise ValueError(
+                f"state must hold only arrays of numbers, but {name} is {type(leaf).__name__} of {array.dtype}"
+            )
         if not _is_numpys_own(array.dtype):  # Such as bfloat16. All of these are narrow.
             types[name], array = array.dtype.name, array.astype(np.float32)
         arrays[name] = array.astype(array.dtype.newbyteorder("="), copy=False)

@@ -12,7 +12,17 @@ from jaxtyping import Array, Bool, Float, Inexact
 from ..checks import as_setting
 from ..chunks import anywhere
 from ..codes import combine, sum_by_atom
-from ..linalg import abs_squared, adjoint, cosines, divide_or_zero, epsilon, highest_cosines, matmul, normalise, squared_norm
+from ..linalg import (
+    abs_squared,
+    adjoint,
+    cosines,
+    divide_or_zero,
+    epsilon,
+    highest_cosines,
+    matmul,
+    normalise,
+    squared_norm,
+)
 from ..updates.base import CodedBatch, UpdateRule
 
 _TRIED = 16  # Candidates whose gain on the other signals is measured.

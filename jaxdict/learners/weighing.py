@@ -62,7 +62,11 @@ def code_and_weigh(coder: Coder, dictionary: Array, batch: Batch, experience: Ex
     usual_energy = experience.usual_energy(log_unit)
     factors = influence_factors(loudness, energies, misfits, usual_energy, experience.usual.error, shards)
     weights = factors**2
-    sums = (weights * energies).sum(), (weights * misfits).sum(), sum_by_atom(codes, weights[:, None] * abs_squared(values))
+    sums = (
+        (weights * energies).sum(),
+        (weights * misfits).sum(),
+        sum_by_atom(codes, weights[:, None] * abs_squared(values)),
+    )
     energy, misfit, atom_energies = shards.sum(sums)
     summary = Summary(
         jnp.where(audible > 0, size, 0),

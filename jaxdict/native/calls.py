@@ -85,7 +85,13 @@ def atom_sweep(dictionary: Array, gram: Array, pull: Array, step_size: Array, *,
 
 
 def ksvd_sweep(
-    dictionary: Array, residuals: Array, indices: Array, values: Array, mask: Array | None, inertia: Array, **settings: Any
+    dictionary: Array,
+    residuals: Array,
+    indices: Array,
+    values: Array,
+    mask: Array | None,
+    inertia: Array,
+    **settings: Any,
 ) -> Array:
     results = [(dictionary.shape, dictionary.dtype), (residuals.shape, residuals.dtype)]
     observed = jnp.zeros(0, bool) if mask is None else mask

@@ -141,7 +141,9 @@ class FDDLClassifier(ClassifierMixin, BaseEstimator):
         return [signals for signals, _ in pairs], [mask for _, mask in pairs]
 
     def _views(self, X: Any, reset: bool) -> list[np.ndarray]:
-        return [validate_data(self, unmasked(X), reset=reset, dtype=[np.float64, np.float32], ensure_all_finite="allow-nan")]
+        return [
+            validate_data(self, unmasked(X), reset=reset, dtype=[np.float64, np.float32], ensure_all_finite="allow-nan")
+        ]
 
     def _checked(self, X: Any, reset: bool) -> tuple[list[np.ndarray], np.ndarray]:
         views = self._views(X, reset)

@@ -51,7 +51,9 @@ class UpdateRule(eqx.Module):
         """The memory without what it held about some atoms."""
         return memory
 
-    def restart(self, memory: Any, dictionary: Inexact[Array, "atoms features"], replaced: Bool[Array, " atoms"]) -> Any:
+    def restart(
+        self, memory: Any, dictionary: Inexact[Array, "atoms features"], replaced: Bool[Array, " atoms"]
+    ) -> Any:
         """The memory once some atoms have been replaced. Override this, and not `forget`, if that needs the new atoms."""
         return self.forget(memory, replaced)
 

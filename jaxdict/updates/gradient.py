@@ -42,7 +42,9 @@ class Gradient(UpdateRule):
             change = normalise_or(atoms, dictionary) - dictionary
             moved = combine(batch.codes.values, batch.codes.indices, change)
             misfit = abs_squared(batch.residuals - (moved if batch.mask is None else jnp.where(batch.mask, moved, 0)))
-            return divide_or_zero(batch.shards.sum(misfit.sum()) + (batch.inertia[:, None] * abs_squared(change)).sum(), 2 * energy)
+            return divide_or_zero(
+                batch.shards.sum(misfit.sum()) + (batch.inertia[:, None] * abs_squared(change)).sum(), 2 * energy
+            )
 
         gradient = -divide_or_zero(code_products(batch, batch.residuals), energy)
         gradient -= times(dictionary, (gradient * dictionary.conj()).real.sum(1, keepdims=True))

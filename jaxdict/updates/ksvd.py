@@ -63,7 +63,9 @@ class KSVD(UpdateRule):
         kernel = functools.partial(calls.ksvd_sweep, damping=_DAMPING, refit=refit) if native else None
         fast = functools.partial(dispatch, kernel, functools.partial(_sweep, **options))
         smooth = functools.partial(_dense_sweep, **options)
-        return None, differentiated_as(smooth, fast)(dictionary, batch.residuals, indices, values, batch.mask, batch.inertia)
+        return None, differentiated_as(smooth, fast)(
+            dictionary, batch.residuals, indices, values, batch.mask, batch.inertia
+        )
 
 
 class _Users(NamedTuple):
@@ -94,7 +96,9 @@ class _Users(NamedTuple):
         return (self.values.conj() * self.targets).sum(0), weights.sum(0), squares.sum()
 
 
-def _fit_atom(old: Array, inertia: Array, total: Callable[[Callable[[_Users], Any]], Any], exact: bool, masked: bool) -> Array:
+def _fit_atom(
+    old: Array, inertia: Array, total: Callable[[Callable[[_Users], Any]], Any], exact: bool, masked: bool
+) -> Array:
     """The new atom. `total(f)` sums `f` over all of the atom's users."""
 
     def power_step(atom: Array, products: Array, weights: Array, energy: Array) -> Array:
@@ -184,7 +188,10 @@ def _sweep(
             entries = lax.dynamic_slice_in_dim(order, start + number * block, block)
             inside = (start + number * block + jnp.arange(block) < end)[:, None]
             rows = entries // slots
-            shares, lacking = times(gather(values.ravel(), entries)[:, None], inside), times(gather(residuals, rows), inside)
+            shares, lacking = (
+                times(gather(values.ravel(), entries)[:, None], inside),
+                times(gather(residuals, rows), inside),
+            )
             observed = None if mask is None else gather(mask, rows)
             return jnp.where(inside[:, 0], rows, count), _Users.of(shares, lacking, observed, atom)
 
