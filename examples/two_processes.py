@@ -17,7 +17,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 import jaxdict as jd
 
-PROCESSES = 2
+PROCESSES, SECONDS_ALLOWED = 2, 200
 
 
 def learn(X):
@@ -40,17 +40,32 @@ def free_address():
         return f"127.0.0.1:{server.getsockname()[1]}"
 
 
+def run_workers(folder):
+    address, spawn = free_address(), multiprocessing.get_context("spawn")
+    workers = [spawn.Process(target=work, args=(process, address, folder)) for process in range(PROCESSES)]
+    for worker in workers:
+        worker.start()
+    try:
+        for worker in workers:
+            worker.join(SECONDS_ALLOWED)
+            if worker.exitcode != 0:
+                raise SystemExit(f"a worker failed, or took over {SECONDS_ALLOWED} seconds")
+    finally:
+        for worker in workers:
+            worker.kill()  # One that has joined jax.distributed catches SIGTERM, and would go on.
+
+
 if __name__ == "__main__":
     arguments = command_line(__doc__).parse_args()
     patches = jd.patches.extract(read_photograph(None, arguments.small), (8, 8), stride=2).reshape(-1, 64)
     patches = (patches - patches.mean(1, keepdims=True))[: len(patches) // 16 * 16]
     alone = learn(patches)
 
-    with tempfile.TemporaryDirectory() as name, multiprocessing.get_context("spawn").Pool(PROCESSES) as pool:
-        folder, address = Path(name), free_address()
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
         for process, part in enumerate(np.split(patches, PROCESSES)):
             np.save(folder / f"{process}.npy", part)
-        pool.starmap(work, [(process, address, folder) for process in range(PROCESSES)], chunksize=1)
+        run_workers(folder)
         together = jd.load(folder / "result.npz", like=alone)
 
     figure, axes = plt.subplots(1, 2, figsize=(10, 4.5), layout="constrained")

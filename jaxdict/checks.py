@@ -31,7 +31,7 @@ def is_mask_pair(value: object) -> bool:
     if not isinstance(value, list | tuple) or len(value) != 2 or not all(getattr(part, "ndim", 0) for part in value):
         return False
     first, second = (part.dtype if isinstance(part, jax.Array) else np.asarray(part).dtype for part in value)
-    return second == bool and first != bool
+    return second == np.bool and first != np.bool
 
 
 def as_array(name: str, value: Data) -> Array:

@@ -24,7 +24,7 @@ class Status(enum.IntEnum):
 
     OK = 0
     NOT_CONVERGED = 1
-    """The code is the best found, but the coder's tolerance was not met."""
+    """The code is the best found, but the tolerance was not met, or the data's precision does not determine it."""
     NON_FINITE = 2
     """An observed entry or the dictionary held NaN or infinity, or the code overflowed. The code is zero."""
     INVALID_SETTING = 3
@@ -116,7 +116,8 @@ def scatter(values: Array, indices: Array, n_atoms: int) -> Array:
 @jax.jit
 def combine(values: Array, indices: Array | None, dictionary: Array) -> Array:
     """The sum of each slot's atom times its value."""
-    dictionary = dictionary.astype(working_dtype(values, dictionary))
+    dtype = working_dtype(values, dictionary)
+    values, dictionary = values.astype(dtype), dictionary.astype(dtype)
     if indices is None:
         return matmul(values, dictionary)
     *leading, slots = values.shape

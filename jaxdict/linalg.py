@@ -62,7 +62,7 @@ def sqrt_or_zero(squares: Array) -> Array:
 
 
 def typical(amounts: Float[Array, " n"]) -> Float[Array, ""]:
-    """The mean of the positive amounts, with any that are far above their geometric mean clipped; 0 if there are none."""
+    """The mean of the positive amounts, with those far above their geometric mean clipped. 0 if there are none."""
     positive = amounts > 0
     logs = jnp.log(jnp.where(positive, amounts, 1))
     limit = 16 * jnp.exp(divide_or_zero(logs.sum(), positive.sum()))

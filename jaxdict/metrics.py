@@ -16,7 +16,7 @@ from .checks import (
 )
 from .codes import Codes
 from .frames import column_names, with_columns
-from .linalg import adjoint, divide_or_zero, highest_cosines, matmul, normalise
+from .linalg import cosines, divide_or_zero, highest_cosines, normalise
 
 
 def _pair(reference: Data, estimate: Data) -> tuple[Array, Array]:
@@ -26,7 +26,7 @@ def _pair(reference: Data, estimate: Data) -> tuple[Array, Array]:
     )
     if a.shape != b.shape or a.size == 0:
         raise ValueError(f"reference and estimate must have one non-empty shape, got {a.shape} and {b.shape}")
-    return a, b
+    return a.astype(working_dtype(a, b)), b.astype(working_dtype(a, b))
 
 
 def _norm(array: Array) -> Array:
@@ -45,7 +45,7 @@ def psnr(reference: Data, estimate: Data, peak: ArrayLike) -> Float[Array, ""]:
     24.05
     """
     a, b = _pair(reference, estimate)
-    return 20 * jnp.log10(as_setting("peak", peak, positive=True) * a.size**0.5 / _norm(a - b))
+    return 20 * jnp.log10(as_setting("peak", peak, positive=True).astype(a.real.dtype) * a.size**0.5 / _norm(a - b))
 
 
 def relative_error(reference: Data, estimate: Data, mask: Data | None = None) -> Float[Array, ""]:
@@ -79,4 +79,6 @@ def atoms_recovered(reference: Data, estimate: Data, tolerance: ArrayLike = 0.01
     """How many atoms of `reference` have one in `estimate` with `1 − |cosine| < tolerance`."""
     truth = _unit_atoms("reference", reference)
     found = as_signals("estimate", _unit_atoms("estimate", estimate), truth)
-    return (1 - jnp.abs(matmul(truth, adjoint(found))).max(1) < as_setting("tolerance", tolerance)).sum()
+    dtype = working_dtype(truth, found)
+    nearest = cosines(truth.astype(dtype), found.astype(dtype)).max(1)
+    return (1 - nearest < as_setting("tolerance", tolerance).astype(nearest.dtype)).sum()

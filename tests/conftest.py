@@ -8,6 +8,7 @@ import jaxdict as jd
 
 os.environ["MPLBACKEND"] = "agg"
 # Compiling takes most of the suite's time, and these shorten it, in child processes too.
+# test_default_flags.py runs each coder, rule and restoration without them.
 QUICK_COMPILING = ["--xla_backend_optimization_level=1", "--xla_cpu_parallel_codegen_split_count=1"]
 if jax.__version_info__ < (0, 11):
     QUICK_COMPILING.append("--xla_cpu_use_fusion_emitters=false")
@@ -17,6 +18,13 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("slow_in_jax") and item.callspec.params["path"] == "jax":
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(params=["native", "jax"])
 def path(request):
     """Runs a test on the CPU kernels, and again in pure JAX."""
@@ -24,6 +32,20 @@ def path(request):
         pytest.skip(jd.native.describe())
     with jd.native.disabled() if request.param == "jax" else contextlib.nullcontext():
         yield request.param
+
+
+@pytest.fixture
+def kernels():
+    """For tests that compare the two paths."""
+    if not jd.native.enabled():
+        pytest.skip(jd.native.describe())
+
+
+@pytest.fixture
+def usual_promotion():
+    """For code that is not jaxdict's, such as optax and the manual's."""
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield
 
 
 @pytest.fixture

@@ -2,15 +2,27 @@
 
 import contextlib
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import jax
 import numpy as np
+import pytest
 
 KEY = jax.random.key(0)
 ROOT = Path(__file__).parent.parent
+
+
+def slow(*values):
+    """A test's parameters, marked as slow."""
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+def quick(names, *chosen):
+    """`names` as parameters, all but the `chosen` marked as slow."""
+    return [name if name in chosen else slow(name) for name in names]
 
 
 def normal(seed, *shape, dtype=np.float32):
@@ -41,10 +53,12 @@ def planted(seed, n=40, atoms=24, features=16, sparsity=3, noise=0.05, dtype=np.
 
 
 def close(actual, expected, tolerance=1e-4):
-    """Agreement relative to the largest expected entry, and no NaN."""
-    expected = np.asarray(expected)
-    assert np.shape(actual) == expected.shape
-    np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * np.abs(expected).max(), equal_nan=False)
+    """Each entry agrees, relative to itself and a tenth of the largest in its row. Nothing is NaN."""
+    actual, expected = np.asarray(actual), np.asarray(expected)
+    assert actual.shape == expected.shape
+    sizes = np.abs(np.atleast_1d(expected)).astype(float)
+    excess = np.abs(actual - expected) / (0.9 * sizes + 0.1 * sizes.max(-1, keepdims=True) + 1e-300)
+    assert excess.max() <= tolerance, f"{excess.max():.3g} at {np.unravel_index(excess.argmax(), excess.shape)}"
 
 
 @contextlib.contextmanager
@@ -63,17 +77,19 @@ def compilations():
         jax.monitoring.unregister_event_duration_listener(listen)
 
 
-def run_python(*arguments, cwd=None, **environment):
-    done = subprocess.run(
-        [sys.executable, *map(str, arguments)],
-        env=os.environ | environment,
-        cwd=cwd,
-        capture_output=True,
-        text=True,
-        timeout=500,
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
+def run_python(*arguments, cwd=None, seconds=300, **environment):
+    """The output of a child process. It and its own children are killed if it overruns."""
+    command, pipe = [sys.executable, *map(str, arguments)], subprocess.PIPE
+    with subprocess.Popen(
+        command, env=os.environ | environment, cwd=cwd, stdout=pipe, stderr=pipe, text=True, start_new_session=True
+    ) as process:
+        try:
+            output, errors = process.communicate(timeout=seconds)
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+    assert process.returncode == 0, output + errors
+    return output
 
 
 def labelled(seed, features=16, sizes=(30, 20, 10)):

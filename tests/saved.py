@@ -1,8 +1,9 @@
 """One small example of everything that users save. Run it with a folder's name to write them there.
 
-`fixtures/format_N` holds what the last release of format N wrote. Those files never change.
+`fixtures/format_N` holds what a release of format N wrote. Those files never change.
 """
 
+import functools
 import pickle
 import sys
 from pathlib import Path
@@ -68,9 +69,14 @@ TREES = {
 }
 
 
+@functools.cache
+def example(name):
+    return TREES[name]()
+
+
 def write(folder):
-    for name, make in TREES.items():
-        jd.save(folder / f"{name}.npz", make())
+    for name in TREES:
+        jd.save(folder / f"{name}.npz", example(name))
     for name in LEARNERS:
         stream(name, BATCHES[:2], checkpoint=folder / f"{name}_checkpoint.npz")
     for name, estimator in ESTIMATORS.items():

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import KEY, close, normal, planted, random_mask
+from helpers import KEY, close, normal, planted, random_mask, slow
 
 import jaxdict as jd
 from jaxdict import chunks
@@ -96,6 +96,24 @@ def test_other_functions(name):
     check_lowering(OTHERS[name])
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.complex64])
+def test_types_are_never_mixed_when_64_bits_are_on(x64, dtype):
+    real_only = ("omp-positive", "fddl", "multi-view", "layers") if dtype == np.complex64 else ()
+    with jd.native.disabled():
+        for name, function in (DIFFERENTIABLE | OTHERS).items():
+            if name not in real_only:
+                assert jax.tree.leaves(jax.eval_shape(function, D.astype(dtype), X.astype(dtype)))
+
+
+def test_a_kernels_call_exports_under_vmap_and_shard_map():
+    mesh = jax.make_mesh((2,), ("rows",), devices=jax.devices("cpu")[:2])
+    rows = jax.sharding.NamedSharding(mesh, jax.P("rows"))
+    code = jax.shard_map(jax.vmap(lambda x: coded(OMP)(D, x)), mesh=mesh, in_specs=rows.spec, out_specs=rows.spec)
+    text = jax.jit(code).trace(jax.device_put(X, rows)).lower(lowering_platforms=("cuda",)).as_text()
+    assert "stablehlo.while" in text and "jaxdict_omp" not in text
+
+
 def test_accelerators_take_large_batches_whole():
     signals = jax.ShapeDtypeStruct((100_000, 64), np.float32)
     with jd.native.disabled():
@@ -104,10 +122,12 @@ def test_accelerators_take_large_batches_whole():
     assert "100000x256xf32" in gpu and "100000x256xf32" not in cpu
 
 
-@pytest.mark.parametrize("name", ["omp", "lasso", "posterior", "ksvd"])
+@pytest.mark.parametrize("name", ["omp", slow("lasso"), "posterior", slow("ksvd")])
 def test_the_accelerators_branches_give_the_same_results(name, monkeypatch):
     function = (DIFFERENTIABLE | OTHERS)[name]
     expected = function(D, X)
     monkeypatch.setattr(chunks.lax, "platform_dependent", lambda *operands, default, **_: default(*operands))
-    with jd.native.disabled():  # A fresh entry in the caches.
+    jax.clear_caches()
+    with jd.native.disabled():
         close(function(D, X), expected, 1e-3)
+    jax.clear_caches()

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import references
-from helpers import KEY, close, normal, planted, random_mask, unit
+from helpers import KEY, close, normal, planted, random_mask, slow, unit
 from scipy.stats import multivariate_normal
 
 import jaxdict as jd
@@ -10,7 +10,7 @@ RULES = pytest.mark.parametrize("rule", [jd.EM(), jd.FixedPoint()], ids=["em", "
 
 
 @RULES
-@pytest.mark.parametrize(("dtype", "noise_std"), [(float, 0.2), (float, None), (complex, None)])
+@pytest.mark.parametrize(("dtype", "noise_std"), [(float, 0.2), (float, None), slow(complex, None)])
 def test_matches_the_reference(path, x64, rule, dtype, noise_std):
     D, X = normal(0, 50, 41, dtype=dtype) * np.linspace(0.2, 3, 50)[:, None], normal(1, 7, 41, dtype=dtype)
     mask, start = random_mask(2, X.shape, np.linspace(0.2, 1, 7)[:, None]), np.linspace(0.01, 0.1, 50)
@@ -28,6 +28,7 @@ def test_matches_the_reference(path, x64, rule, dtype, noise_std):
             close(belief.log_evidence[i], multivariate_normal(cov=covariance).logpdf(x[seen]), 1e-6)
 
 
+@pytest.mark.slow_in_jax
 @pytest.mark.parametrize("noise_std", [0.05, None])
 def test_em_never_lowers_the_evidence(path, x64, noise_std):
     D, _, X = planted(0, dtype=float)
@@ -71,6 +72,7 @@ def test_the_default_coder_scales_with_the_signal(path):
     close(1e3 * small, large, 5e-3)
 
 
+@pytest.mark.slow_in_jax
 def test_signals_with_no_information(path):
     X, mask = np.array([[np.nan] * 16, [0] * 16]), np.array([[False] * 16, [True] * 16])
     belief = jd.posterior(jd.SparseBayes(), planted(0)[0], X, mask)
@@ -92,6 +94,7 @@ def test_long_codes_are_cut_by_omp_over_the_survivors(path):
 @pytest.mark.parametrize(
     "coder", [jd.SparseBayes(0.25, steps=10), jd.SparseBayes(0.1, 2, 10, jd.EM())], ids=["sbdl", "gbdl"]
 )
+@pytest.mark.slow
 def test_bayesian_ksvd_finds_planted_atoms(coder):
     truth, _, X = planted(0, n=300, atoms=12, features=10, sparsity=2, noise=0.02)
     learner = jd.Alternating(coder, jd.KSVD())

@@ -23,7 +23,8 @@ def mixed_rates():
     return table.set_index(pd.date_range("2026-01-01", periods=len(table), freq="min"))
 
 
-def test_defaults_do_well_on_raw_data_with_string_labels():
+@pytest.mark.slow_in_jax
+def test_defaults_do_well_on_raw_data_with_string_labels(path):
     train, test, y, truth = halves(WINE.assign(constant=7.0))
     model = FDDLClassifier(random_state=0).fit(train, y)
     assert model.score(test, truth) > 0.95
@@ -53,6 +54,7 @@ def test_tables_of_nearly_one_size_share_their_compiled_code():
     assert not events
 
 
+@pytest.mark.slow
 def test_awkward_tables_train_and_predict():
     table, labels = mixed_rates().assign(never=np.nan), NAMES.copy()
     table.loc[labels == "barbera", COLUMNS["slow"]] = np.nan
@@ -61,6 +63,7 @@ def test_awkward_tables_train_and_predict():
     assert np.mean(predicted == labels) > 0.95
 
 
+@pytest.mark.slow
 def test_the_plain_rule_masks_scattered_nans():
     X, y = labelled(0, 40, (40, 40))
     train, test, y, truth = halves(np.where(random_mask(1, X.shape), X, np.nan), y)

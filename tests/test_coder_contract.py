@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import close, compilations, normal, planted, random_mask
+from helpers import close, compilations, normal, planted, quick, random_mask, slow
 
 import jaxdict as jd
 
@@ -16,6 +16,7 @@ CODERS = {
     "omp-positive": lambda scale=1.0: jd.OMP(4, max_residual=0.3 * scale, positive=True),
     "lasso": lambda scale=1.0: jd.Lasso(0.1 * scale, l2=0.01),
     "group-lasso": lambda scale=1.0: jd.GroupLasso(0.1 * scale, np.arange(24) // 2, l2=0.01),
+    "joint-lasso": lambda scale=1.0: jd.JointLasso(0.5 * scale, l2=0.01),
     "bayes": lambda scale=1.0: jd.SparseBayes(0.1 * scale, steps=8, prune=1e-6),
     "bayes-cut": lambda scale=1.0: jd.SparseBayes(0.1 * scale, 4, steps=4, rule=jd.EM()),
 }
@@ -26,6 +27,13 @@ MASK = random_mask(1, X.shape, 0.8)
 @pytest.fixture(params=CODERS)
 def make(request):
     return CODERS[request.param]
+
+
+def on_paths(*quick_in_jax):
+    """Each coder on each path that it has. In pure JAX, all but these are slow."""
+    pairs = [(name, "native") for name in CODERS if name not in ("group-lasso", "joint-lasso")]
+    pairs += [(name, "jax") if name in quick_in_jax else slow(name, "jax") for name in CODERS]
+    return pytest.mark.parametrize(("make", "path"), pairs, indirect=True)
 
 
 def dense(coder, D, X, mask=None):
@@ -43,7 +51,7 @@ def test_codes_describe_themselves(make, path):
 
 
 @pytest.mark.parametrize("mask", [None, MASK], ids=["whole", "masked"])
-def test_paths_agree(make, mask):
+def test_paths_agree(make, mask, kernels):
     with jd.native.disabled():
         expected = dense(make(), D, X, mask)
     close(dense(make(), D, X, mask), expected, 1e-3)
@@ -58,7 +66,7 @@ def test_codes_scale_with_the_signals(make, path, scale):
 def test_a_bad_signal_spoils_only_itself(make, path):
     damaged = X.copy()
     damaged[0], damaged[1, 3], damaged[2, 0] = 0, np.nan, -np.inf
-    codes, clean = jd.encode(make(), D, damaged), dense(make(), D, X)
+    codes, clean = jd.encode(make(), D, damaged), dense(make(), D, np.vstack([0 * X[:3], X[3:]]))
     assert codes.status[:3].tolist() == [jd.Status.OK, jd.Status.NON_FINITE, jd.Status.NON_FINITE]
     assert not np.asarray(codes.values)[:3].any()
     close(np.asarray(codes.dense())[3:], clean[3:], 1e-6)
@@ -86,12 +94,13 @@ def test_a_mask_is_the_problem_on_the_observed_entries(make, path):
     holed = np.where(mask, X, np.nan)
     holed[1, mask[1].argmax()] = np.nan
     codes = jd.encode(make(), D, holed, mask)
-    close(codes.dense()[2:], dense(make(), D[:, mask[2]], X[:, mask[2]])[2:], 1e-3)
+    close(codes.dense()[2:], dense(make(), D * mask[2], np.vstack([0 * X[:2], X[2:] * mask[2]]))[2:], 1e-3)
     assert not np.any(codes.values[:2])
     assert codes.status[:2].tolist() == [jd.Status.OK, jd.Status.NON_FINITE]
 
 
-def test_complex_input_is_kept_or_refused(make, path):
+@pytest.mark.parametrize("make", quick(CODERS, "omp", "omp-positive", "lasso", "bayes"), indirect=True)
+def test_complex_input_is_kept_or_refused(make):
     D, _, X = planted(2, dtype=np.complex64)
     if getattr(make(), "positive", False):
         with pytest.raises(ValueError, match="real"):
@@ -111,27 +120,34 @@ def test_new_values_do_not_recompile(make, path):
     assert not events
 
 
+@on_paths("omp", "group-lasso", "bayes")
 def test_vmap_equals_a_loop(make, path):
     dictionaries, scales = np.stack([D, D[::-1], planted(3)[0]]), np.array([0.5, 1.5], np.float32)
 
     def code(D, scale, x):
         return jd.encode(make(scale), D, x).dense()
 
-    batched = jax.vmap(jax.vmap(jax.vmap(code, (None, None, 0)), (None, 0, None)), (0, None, None))
+    by_signal = code if make().joint else jax.vmap(code, (None, None, 0))
+    batched = jax.vmap(jax.vmap(by_signal, (None, 0, None)), (0, None, None))
     expected = [[dense(make(scale), D, X) for scale in scales] for D in dictionaries]
     close(jax.jit(batched)(dictionaries, scales, X), expected, 1e-3)
 
 
-@pytest.mark.parametrize("shape", [(), (0,), (2, 4, 5)])
+@pytest.mark.parametrize("shape", [slow(()), (0,), (2, 4, 5)], ids=str)
 def test_any_leading_axes(make, shape):
     count = int(np.prod(shape))
     codes = jd.encode(make(), D, X[:count].reshape(*shape, 16))
     assert codes.status.shape == shape and codes.decode(D).shape == (*shape, 16)
-    np.testing.assert_allclose(np.reshape(codes.dense(), (count, 24)), dense(make(), D, X)[:count], atol=1e-3)
+    found, size = np.reshape(codes.dense(), (count, 24)), (shape or (1,))[-1] if make().joint else count
+    for start in range(0, count, size or 1):  # Each set alone, among signals that are zero.
+        alone = np.vstack([X[start : start + size], np.zeros_like(X[size:])])
+        close(found[start : start + size], dense(make(), D, alone)[:size], 1e-3)
 
 
+@on_paths("omp", "bayes")
 def test_chunks_do_not_show(make, path):
-    close(dense(make(), D, np.tile(X, (51, 1))[:2031]), np.tile(dense(make(), D, X), (51, 1))[:2031], 1e-3)
+    many, coder = np.tile(X, (53, 1)), make(53**0.5) if make().joint else make()
+    close(dense(coder, D, many), np.tile(dense(make(), D, X), (53, 1)), 1e-3)
 
 
 @pytest.mark.parametrize(

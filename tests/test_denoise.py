@@ -1,7 +1,7 @@
 import jax
 import numpy as np
 import pytest
-from helpers import KEY, close, normal
+from helpers import KEY, close, normal, quick
 from skimage import data
 
 import jaxdict as jd
@@ -29,13 +29,13 @@ def test_learning_beats_the_cosine_atoms():
     assert np.array_equal(jd.denoise(NOISY, 25, dictionary=jd.denoising_dictionary(NOISY, 25, key=KEY)), learned)
 
 
-def test_paths_agree():
+def test_paths_agree(kernels):
     with jd.native.disabled():
         expected = jd.denoise(NOISY, 25, dictionary=DCT)
     assert jd.metrics.psnr(expected, jd.denoise(NOISY, 25, dictionary=DCT), 255) > 65
 
 
-@pytest.mark.parametrize("kind", SIGNALS)
+@pytest.mark.parametrize("kind", quick(SIGNALS, "colour"))
 def test_other_signals(kind):
     clean = SIGNALS[kind]
     noisy = clean + 25 * normal(0, *clean.shape)

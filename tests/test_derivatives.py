@@ -5,7 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import KEY, close, compilations, labelled, normal, planted, random_mask
+from helpers import KEY, close, compilations, labelled, normal, planted, quick, random_mask, slow
+from jax.test_util import check_grads
 
 import jaxdict as jd
 
@@ -53,7 +54,7 @@ def check(function, *arguments, order=2, tolerance=1e-5):
             np.testing.assert_allclose(found, (above - below) / 2e-6, rtol=10 * tolerance, atol=10 * tolerance)
 
 
-@pytest.mark.parametrize("name", CODERS)
+@pytest.mark.parametrize("name", quick(CODERS, "omp", "lasso", "group", "bayes"))
 def test_first_and_second_derivatives_of_every_coder(name):
     mask = random_mask(0, (5, 6), 0.85)
     check(
@@ -63,6 +64,7 @@ def test_first_and_second_derivatives_of_every_coder(name):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["omp", "lasso", "bayes"])
 @pytest.mark.parametrize("dtype", [float, complex])
 def test_pure_jax_without_a_mask(name, dtype):
@@ -70,7 +72,23 @@ def test_pure_jax_without_a_mask(name, dtype):
         check(lambda D, X, setting: jd.encode(CODERS[name](setting), D, X).dense(), *problem(dtype), 0.2, order=1)
 
 
-def test_the_lasso_by_hand(path):
+@pytest.mark.parametrize("make", [jd.Lasso, lambda l1: jd.GroupLasso(l1, np.arange(8) // 2)], ids=["lasso", "group"])
+def test_the_default_tolerance_is_tight_enough_for_finite_differences(make):
+    code = jax.jit(lambda D, X, l1: jd.encode(make(l1), D, X).dense())
+    for seed in range(10):
+        D, _, X = planted(seed, n=5, atoms=8, features=6, sparsity=2, noise=0.2, dtype=float)
+        check_grads(code, (D, X, np.float64(0.2)), order=1, modes=["fwd"], eps=1e-5)
+
+
+def test_omp_among_nearly_parallel_atoms_in_float32():
+    D, X = (array.astype(np.float32) + 1000 for array in problem())
+    jacobian = jax.jit(jax.jacfwd(lambda x: jd.encode(jd.OMP(3), D, x).dense()))(X[0])
+    used = np.asarray(jacobian).any(1)
+    assert used.sum() == 3
+    close(np.asarray(jacobian)[used], np.linalg.pinv(D[used].astype(float)).T, 0.05)
+
+
+def test_the_lasso_by_hand():
     def code(x, l1):
         return jd.encode(jd.Lasso(l1), np.eye(3), x).dense()
 
@@ -80,12 +98,12 @@ def test_the_lasso_by_hand(path):
     close(jax.jit(jax.hessian(lambda x: jnp.sum(code(x, 1.0) ** 2)))(np.array([3, 0.5, 0])), np.diag([2, 0, 0]))
 
 
-@pytest.mark.parametrize("name", CODERS)
+@pytest.mark.parametrize("name", quick(CODERS, "omp", "lasso", "bayes"))
 def test_finite_at_zero_signals_empty_codes_nan_and_duplicate_atoms_without_recompiling(name):
     D, X = (array.astype(np.float32) for array in problem())
     D[1], D[2], D[3], X[0], X[1], X[2, 0] = D[0], D[0], 0, 0, 1e-3 * X[1], np.nan
     gradient = jax.jit(
-        jax.grad(lambda coder, D, X: jnp.sum(jd.encode(coder, D, X).dense() * np.arange(8.0)[None]), (0, 1, 2))
+        jax.grad(lambda coder, D, X: jnp.sum(jd.encode(coder, D, X).dense() * np.arange(8, dtype="f")[None]), (0, 1, 2))
     )
     coders = [CODERS[name](setting) for setting in (0.1, 0.3, 100.0)]
     results = [gradient(coders[0], D, X)]
@@ -95,7 +113,7 @@ def test_finite_at_zero_signals_empty_codes_nan_and_duplicate_atoms_without_reco
     assert np.any(results[0][1]) and not np.any(results[0][2][2])
 
 
-@pytest.mark.parametrize("name", ["omp", "lasso", "bayes"])
+@pytest.mark.parametrize("name", ["omp", slow("lasso"), slow("bayes")])
 def test_grad_vmap_and_chunks_compose(name):
     D, X = problem(n=1100)
 
@@ -112,11 +130,11 @@ def test_grad_vmap_and_chunks_compose(name):
     ("coder", "rule", "masked"),
     [
         ("omp", jd.KSVD(), True),
-        ("omp", jd.KSVD(exact=True), False),
-        ("omp", jd.MOD(), True),
-        ("lasso", jd.MOD(), False),
+        slow("omp", jd.KSVD(exact=True), False),
+        slow("omp", jd.MOD(), True),
+        slow("lasso", jd.MOD(), False),
         ("lasso", jd.BlockDescent(), True),
-        ("bayes", jd.Gradient(optax.sgd(1.0)), False),
+        slow("bayes", jd.Gradient(optax.sgd(1.0)), False),
     ],
     ids=lambda value: value if isinstance(value, str) else type(value).__name__,
 )
@@ -128,17 +146,21 @@ def test_through_fit(coder, rule, masked):
     check(learn, *problem(n=150), 0.2, order=1, tolerance=1e-4)
 
 
+@pytest.mark.slow
 def test_through_recover_patches_and_denoise():
     D, X = problem()
     sensing = normal(0, 4, 6, dtype=float)
     check(lambda D, X, sensing: jd.recover(CODERS["lasso"](0.2), D, X @ sensing.T, sensing), D, X, sensing, order=1)
     check(
-        lambda X: jd.patches.assemble(jd.patches.extract(X, (2, 3), 2) ** 2 * np.arange(6).reshape(1, 2, 3), (5, 6), 2),
+        lambda X: jd.patches.assemble(
+            jd.patches.extract(X, (2, 3), 2) ** 2 * np.arange(6.0).reshape(1, 2, 3), (5, 6), 2
+        ),
         X,
     )
     check(lambda D, X: jd.denoise(X, 0.2, dictionary=D, patch_shape=(2, 3)), D, X, order=1)
 
 
+@pytest.mark.slow
 def test_through_fddl():
     X, labels = labelled(0, 6, (8, 6))
     start = jd.FDDL(2, 2).init(KEY, X.astype(float), labels)

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 import numpy as np
 import optax
+import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 
 import jaxdict as jd
@@ -32,6 +33,7 @@ def work(process, address, folder):
     jd.save(f"{folder}/result{process}.npz", results)
 
 
+@pytest.mark.slow
 def test_two_processes_agree_with_one_device(tmp_path):
     from helpers import labelled, run_python  # It makes an array, which the workers may not do before they join.
 

@@ -9,22 +9,38 @@ import imageio.v3 as iio
 import jax
 import numpy as np
 import pytest
-from helpers import ROOT, run_python
+from helpers import ROOT, quick, run_python
 from skimage import data
 
 import jaxdict as jd
 
 PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text()]
 EXAMPLES = [path for path in sorted(ROOT.glob("examples/*.py")) if path.stem != "common"]
+# The figures that each example prints, and what it sets out to show by them.
+CLAIMS = {
+    "audio_atoms": (r"relative error ([\d.]+)", lambda cosines, learned: learned < 0.8 * cosines),
+    "compressed_sensing": (r"([\d.]+) dB", lambda cosines, learned: learned > cosines + 2),
+    "denoise": (r"([\d.]+) dB", lambda noisy, denoised: denoised > noisy + 6),
+    "inpaint": (r"([\d.]+) dB", lambda damaged, filled: filled > 24 > damaged + 10),
+    "mixed_rates": (r": +([01]\.\d+)", lambda overall, with_assay, without: with_assay > without > 0.55),
+    "stream_patches": (r"(?:validation set|unused atoms) +([\d.]+)", lambda error, unused: error < 0.6 and unused < 10),
+    "sweep_penalties": (r"(?:validation error|found) ([\d.]+)", lambda error, found: error < 0.85 and found > 0),
+    "task_driven": (r"accuracy ([\d.]+)", lambda unsupervised, driven: min(unsupervised, driven) > 0.85),
+    "tune_l1": (r"squared error ([\d.]+)", lambda by_gradient, by_grid: by_gradient < 1.02 * by_grid),
+    "two_processes": (r"relative error ([\d.]+)", lambda one, two: abs(one - two) < 0.005 and two < 0.4),
+}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_page(page, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    "page",
+    quick(PAGES, ROOT / "README.md", ROOT / "docs/coding.md", ROOT / "docs/streams.md"),
+    ids=lambda page: page.name,
+)
+def test_page(page, tmp_path, monkeypatch, usual_promotion):
     monkeypatch.chdir(tmp_path)
     names = {}
-    with jax.numpy_rank_promotion("allow"):
-        for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
-            exec(compile(block, page.name, "exec"), names)
+    for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
+        exec(compile(block, page.name, "exec"), names)
 
 
 def test_docstrings():
@@ -33,11 +49,14 @@ def test_docstrings():
     assert sum(result.failed for result in results) == 0 < sum(result.attempted for result in results)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda example: example.name)
 def test_example(example, tmp_path):
-    run_python(example, "--small", "--output", tmp_path)
-    pictures = list(tmp_path.glob("*.png"))
-    assert pictures and all(iio.imread(picture).std() > 0 for picture in pictures)
+    output = run_python(example, "--small", "--output", tmp_path)
+    pattern, holds = CLAIMS[example.stem]
+    assert holds(*map(float, re.findall(pattern, output))), output
+    written = re.findall(r"wrote (.*)", output)
+    assert written and all(min(iio.imread(picture).shape[:2]) >= 64 for picture in written)
 
 
 def test_denoise_example_takes_your_own_picture(tmp_path):

@@ -1,11 +1,15 @@
 """Wrong shapes and settings raise a ValueError that names the cause."""
 
+import importlib
+import sys
+
 import jax
 import numpy as np
 import pytest
 from helpers import KEY
 
 import jaxdict as jd
+from jaxdict.native import library
 
 D, X, IMAGE = np.eye(4), np.ones((6, 4)), np.ones((16, 16))
 OMP, FDDL, Y = jd.OMP(2), jd.FDDL(2, 2), np.arange(6) % 2
@@ -82,6 +86,20 @@ CASES = {
     "dictionary must have 64 features": lambda: jd.denoise(IMAGE, 1, dictionary=np.eye(10)),
     "reference and estimate must have one": lambda: jd.metrics.psnr(X, X[0], 1),
 }
+
+
+@pytest.mark.parametrize(("extra", "module"), [("plot", "matplotlib"), ("sklearn", "sklearn")])
+def test_a_missing_extra_is_named(monkeypatch, extra, module):
+    monkeypatch.setitem(sys.modules, module, None)
+    monkeypatch.delitem(sys.modules, f"jaxdict.{extra}", raising=False)
+    with pytest.raises(ModuleNotFoundError, match=rf"pip install .*\[{extra}\]"):
+        importlib.import_module(f"jaxdict.{extra}")
+
+
+def test_on_windows_no_compiler_is_advised(monkeypatch):
+    monkeypatch.setattr(library.sys, "platform", "win32")
+    reason = library._load.__wrapped__()
+    assert "Windows" in reason and "compiler" not in reason
 
 
 @pytest.mark.parametrize("message", CASES)

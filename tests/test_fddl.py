@@ -26,7 +26,7 @@ def smooth_objective(D, Z, X, fisher=0.1, eta=1.0):
     for c in range(3):
         codes = Z[c == Y]
         for j in range(3):
-            total += jnp.sum((X[c == Y] * (j == c) - codes[:, j == OWNERS] @ D[j == OWNERS]) ** 2)
+            total += jnp.sum((X[c == Y] * float(j == c) - codes[:, j == OWNERS] @ D[j == OWNERS]) ** 2)
         total += fisher * (
             jnp.sum((codes - codes.mean(0)[None]) ** 2) - len(codes) * jnp.sum((codes.mean(0) - Z.mean(0)) ** 2)
         )
@@ -51,6 +51,7 @@ def test_codes_match_class_by_class_descent(x64):
     close(jd.fisher_codes(FDDL, D, signals, Y), Z, 1e-7)
 
 
+@pytest.mark.slow_in_jax
 def test_the_atom_update_is_the_sweep_over_all_samples(path, x64):
     start = FDDL.init(KEY, X.astype(float), Y)
     state, _ = FDDL.step(start, X, key=KEY, labels=Y)
@@ -99,6 +100,7 @@ def test_bad_and_unlabelled_signals_count_for_nothing():
     chex.assert_trees_all_close(state, learn(labels=labels)[0], atol=1e-6)
 
 
+@pytest.mark.slow
 def test_awkward_classes():
     """One class has a single signal, one has none, and there are more atoms than features."""
     signals, labels = np.vstack([X[:, :6], np.zeros((1, 6)), np.ones((1, 6)) / 6**0.5]), np.r_[Y, 0, 3]
@@ -109,6 +111,7 @@ def test_awkward_classes():
     assert np.isfinite(history.loss).all() and predicted[-1] == 3 and 4 not in predicted
 
 
+@pytest.mark.slow
 def test_vmap_over_penalties_and_folds_equals_a_loop():
     def errors(l1, fold):
         fddl = jd.FDDL(3, 4, l1, 0.1)

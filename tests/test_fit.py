@@ -3,7 +3,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import KEY, close, planted
+from helpers import KEY, close, planted, run_python
 
 import jaxdict as jd
 from jaxdict.shuffle import shuffled
@@ -66,6 +66,30 @@ def test_validation_is_measured_after_the_step_and_stops_early():
     assert taken == 2 * (np.nanargmin(looks) + 1 + 3) < 90
     assert np.isnan(history.loss[taken:]).all() and np.isnan(history.validation[::2]).all()
     close(history.validation[taken - 1], LEARNER.step(state, held_out, key=KEY)[1].loss)
+
+
+def test_vmap_shows_one_bar(capfd):
+    def learn(X):
+        return jd.fit(LEARNER, START, X, key=KEY, steps=13, progress=True)[0].dictionary
+
+    jax.block_until_ready(jax.vmap(learn)(np.stack([X, -X, 2 * X])))
+    jax.effects_barrier()
+    shown = capfd.readouterr().err
+    assert shown.count(" 0/13") == 1 == shown.count("\n") and "13/13" in shown
+
+
+WORKS_BEHIND_A_BAR = """
+import jax, numpy as np, jaxdict as jd
+X, learner = np.random.default_rng(0).normal(size=(2000, 16)), jd.Alternating(jd.OMP(3), jd.MOD(), upkeep=None)
+for _ in range(3):
+    state, _ = jd.fit(learner, learner.init(X[:24]), X, key=jax.random.key(0), steps=50, progress=True)
+    codes = [jd.encode(learner.coder, state.dictionary, X) for _ in range(40)]
+print(jax.block_until_ready(codes)[-1].nonzeros().mean())
+"""
+
+
+def test_progress_does_not_deadlock_with_work_queued_behind_it():
+    assert float(run_python("-c", WORKS_BEHIND_A_BAR, seconds=100)) == 3
 
 
 def test_progress_shows_and_changes_nothing(capfd):

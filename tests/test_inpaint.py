@@ -27,7 +27,8 @@ def test_beats_biharmonic_inpainting(mask):
     assert psnr(IMAGE, fill(IMAGE, mask)) > psnr(IMAGE, inpaint_biharmonic(IMAGE * mask, ~mask)) + 1
 
 
-def test_a_given_dictionary_on_both_paths():
+@pytest.mark.slow
+def test_a_given_dictionary_on_both_paths(kernels):
     D = jd.dct_dictionary((6, 6), 64)
     with jd.native.disabled():
         expected = fill(IMAGE, RANDOM, dictionary=D)
@@ -53,5 +54,6 @@ def test_any_units():
     ],
     ids=["colour", "each channel", "video"],
 )
+@pytest.mark.slow
 def test_other_signals(signal, axes):
     assert psnr(signal, fill(signal, random_mask(0, signal.shape[:axes], 0.5))) > 31

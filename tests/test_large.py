@@ -3,15 +3,17 @@
 import jax
 import numpy as np
 import pytest
-from helpers import KEY, close, normal, unit
+from helpers import KEY, close, normal, slow, unit
 
 import jaxdict as jd
+from jaxdict.memory import aligned
 
 
 def described(*shape):
     return jax.ShapeDtypeStruct(shape, np.float32)
 
 
+@pytest.mark.slow
 def test_ksvd_with_32768_atoms_plans_for_under_6_gb():
     learner = jd.Alternating(jd.OMP(32), jd.KSVD())
     learn = jax.jit(lambda D, X: jd.fit(learner, learner.init(D), X, key=KEY, steps=2))
@@ -19,7 +21,7 @@ def test_ksvd_with_32768_atoms_plans_for_under_6_gb():
     assert "32768,32768" not in compiled.as_text() and compiled.memory_analysis().temp_size_in_bytes < 3e9
 
 
-@pytest.mark.parametrize("coder", [jd.OMP(2), jd.Lasso(1e-3)], ids=lambda coder: type(coder).__name__)
+@pytest.mark.parametrize("coder", [jd.OMP(2), slow(jd.Lasso(1e-3))], ids=lambda coder: type(coder).__name__)
 def test_coding_past_the_limit_of_the_gram_matrix(coder):
     D = unit(normal(0, 9000, 96))
     X = 2 * D[[5, 8999]] - D[[4000, 17]]
@@ -43,8 +45,32 @@ def test_what_cannot_fit_is_refused_with_its_size(call, atoms, advice):
         jax.eval_shape(call, described(atoms, 4), described(10**7, 4))
 
 
+LASSO_KSVD = jd.Alternating(jd.Lasso(0.1), jd.KSVD())
+
+
+@pytest.mark.parametrize(
+    ("call", "shape"),
+    [
+        (lambda X: jd.denoise(X, 1, key=KEY), (50_000, 50_000)),
+        (lambda X: jd.inpaint(X, X > 0, key=KEY), (1400, 1400, 1400)),
+        (lambda X: jd.patches.extract(X.astype(bool), (1, 1)), (50_000, 50_000)),
+        (lambda X: jd.sample_dictionary(KEY, X, 4), (3 * 10**9, 1)),
+        (lambda X: jd.fit(LASSO_KSVD, LASSO_KSVD.init(X[:2]), X, key=KEY, steps=1, batch_size=8), (3 * 10**9, 1)),
+        (lambda X: jd.fit(LASSO_KSVD, LASSO_KSVD.init(X[:1024]), X, key=KEY, steps=1), (4 * 10**6, 4)),
+    ],
+    ids=["denoise", "inpaint", "patches", "sample", "minibatches", "ksvd"],
+)
+def test_what_32_bits_cannot_number_is_refused(call, shape):
+    with pytest.raises(jd.TooLargeError):
+        jax.eval_shape(call, described(*shape))
+
+
 @pytest.mark.parametrize("order", ["C", "F"])
-def test_large_host_arrays_give_the_same_codes(order):
-    D, X = normal(0, 8, 64), normal(1, 1000, 64)
-    codes = jd.encode(jd.OMP(2), D, np.tile(X, (140, 1)).copy(order))
-    close(codes.values[-1000:], jd.encode(jd.OMP(2), D, X).values)
+def test_a_large_host_array_is_placed_where_jax_need_not_copy_it(order):
+    whole = np.tile(normal(1, 1000, 64), (140, 1))
+    unaligned = np.ndarray(whole.shape, whole.dtype, np.empty(whole.nbytes + 4, np.uint8), 4, order=order)
+    unaligned[...] = whole
+    placed = aligned(unaligned)
+    assert np.array_equal(placed, whole) and aligned(placed) is placed
+    assert jax.device_put(placed).unsafe_buffer_pointer() == placed.ctypes.data
+    assert jax.device_put(unaligned).unsafe_buffer_pointer() != unaligned.ctypes.data

@@ -20,13 +20,13 @@ HARD = {
 @pytest.mark.parametrize("case", HARD)
 def test_hard_inputs(path, case):
     coder, D, x, expected = HARD[case]
-    codes = jd.encode(coder, D, x)
+    codes = jd.encode(coder, np.float32(D), np.float32(x))
     np.testing.assert_allclose(codes.dense(), expected, rtol=1e-5)
     assert codes.status == jd.Status.OK
 
 
 def test_duplicate_atoms_share_one_coefficient(path):
-    z = np.asarray(jd.encode(jd.Lasso(1), [[1, 0], [1, 0], [0, 1]], [3, 2]).dense())
+    z = np.asarray(jd.encode(jd.Lasso(1), np.float32([[1, 0, 0], [1, 0, 0], [0, 1, 0]]), np.float32([3, 2, 0])).dense())
     assert z.min() >= 0
     close([z[0] + z[1], z[2]], [2, 1], 1e-5)
 
@@ -43,6 +43,7 @@ def dictionaries(seed):
 
 
 @pytest.mark.parametrize("positive", [False, True])
+@pytest.mark.slow_in_jax
 def test_the_optimum_is_reached_at_any_support_size(path, x64, positive):
     X = np.round(2 * normal(5, 300, 20, dtype=float))
     for name, D in dictionaries(0).items():
@@ -50,7 +51,7 @@ def test_the_optimum_is_reached_at_any_support_size(path, x64, positive):
             exact, rough = (jd.encode(jd.Lasso(l1, l2, positive), D.astype(t), X.astype(t)) for t in "df")
             assert np.all(exact.status == jd.Status.OK) and np.all(rough.status == jd.Status.OK), (name, l1)
             assert relative_gaps(D, X, exact.values, l1, l2, positive).max() < 1.01e-6, (name, l1)
-            assert not positive or min(exact.values.min(), rough.values.min()) >= 0
+            assert not positive or min(float(exact.values.min()), float(rough.values.min())) >= 0
 
             # At a small l1, rounding a code to float32 spoils its dual point, but its objective is as stated.
             best, found = (
@@ -63,6 +64,7 @@ def test_the_optimum_is_reached_at_any_support_size(path, x64, positive):
 
 
 @pytest.mark.parametrize("name", ["coherent", "near duplicates"])
+@pytest.mark.slow_in_jax
 def test_rounding_does_not_build_up_over_long_searches(path, name):
     D, X = dictionaries(1)[name].astype("f"), np.round(2 * normal(6, 9000, 20))
     codes = jd.encode(jd.Lasso(0.02), D, X[3600:4800])
@@ -80,6 +82,7 @@ def test_matches_scikit_learn(path, x64):
     close(jd.encode(jd.Lasso(0.2, 0.1, tolerance=1e-12), D, X).dense(), peer.coef_, 1e-8)
 
 
+@pytest.mark.slow_in_jax
 def test_running_out_of_steps_is_reported(path):
     D, X = unit(normal(0, 60, 20)), normal(1, 5, 20)
     codes = jd.encode(jd.Lasso(0.01, max_steps=3), D, X)
@@ -119,6 +122,7 @@ def test_joint_lasso_matches_scikit_learn_for_each_set_and_skips_bad_signals(x64
         (jd.JointLasso(0.1, 0.2), lambda Z: np.linalg.norm(Z, axis=0).sum()),
     ],
 )
+@pytest.mark.slow
 def test_the_learning_loss_is_the_coders_objective(coder, size):
     D, _, X = planted(0)
     learner, Z = jd.Alternating(coder, jd.BlockDescent()), np.asarray(jd.encode(coder, D, X).dense())

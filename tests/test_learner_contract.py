@@ -5,7 +5,7 @@ import jax
 import numpy as np
 import optax
 import pytest
-from helpers import KEY, close, compilations, planted, random_mask, unit
+from helpers import KEY, close, compilations, planted, quick, random_mask, slow, unit
 
 import jaxdict as jd
 
@@ -26,6 +26,12 @@ def learner(request):
     return jd.Alternating(jd.OMP(2), RULES[request.param])
 
 
+# The rules with a kernel are quick tests in pure JAX too. For the others, only the coder would differ.
+ON_PATHS = [(name, "native") for name in RULES]
+ON_PATHS += [(name, "jax") if name in ("ksvd", "block-descent") else slow(name, "jax") for name in RULES]
+on_paths = pytest.mark.parametrize(("learner", "path"), ON_PATHS, indirect=True)
+
+
 def learn(learner, X=X, start=START, steps=30, **options):
     return jd.fit(learner, learner.init(start), X, key=KEY, steps=steps, **options)
 
@@ -34,6 +40,7 @@ def assert_unit_atoms(dictionary):
     close(np.linalg.norm(dictionary, axis=-1), np.ones(dictionary.shape[:-1]), 1e-5)
 
 
+@on_paths
 def test_finds_the_planted_atoms(learner, path):
     state, history = learn(learner)
     assert_unit_atoms(state.dictionary)
@@ -42,6 +49,8 @@ def test_finds_the_planted_atoms(learner, path):
     assert jd.metrics.atoms_recovered(TRUTH, state.dictionary) == 12
 
 
+@on_paths
+@pytest.mark.slow_in_jax
 def test_learns_from_the_observed_entries_alone(learner, path):
     state, _ = learn(learner, np.where(MASK, X, np.nan), mask=MASK)
     assert jd.metrics.atoms_recovered(TRUTH, state.dictionary) == 12
@@ -51,6 +60,7 @@ def test_learns_from_the_observed_entries_alone(learner, path):
 @pytest.mark.parametrize(
     "coder", [jd.Lasso(0.1), jd.SparseBayes(0.25, steps=8)], ids=lambda coder: type(coder).__name__
 )
+@pytest.mark.parametrize("learner", quick(RULES, "mod", "block-descent"), indirect=True)
 def test_other_coders_learn_from_masked_minibatches(learner, coder):
     learner = jd.Alternating(coder, learner.update)
     state, history = learn(learner, np.where(MASK, X, np.nan), mask=MASK, batch_size=160, steps=300)
@@ -58,6 +68,7 @@ def test_other_coders_learn_from_masked_minibatches(learner, coder):
     assert jd.metrics.atoms_recovered(TRUTH, state.dictionary, 0.02) >= 11
 
 
+@pytest.mark.parametrize("learner", quick(RULES, "ksvd"), indirect=True)
 def test_learns_complex_atoms_from_a_real_start(learner):
     truth, _, X = planted(0, n=300, atoms=12, features=10, sparsity=2, noise=0.02, dtype=np.complex64)
     state, history = learn(learner, X, truth.real)
@@ -65,6 +76,7 @@ def test_learns_complex_atoms_from_a_real_start(learner):
     assert jd.metrics.atoms_recovered(truth, state.dictionary) >= 11
 
 
+@on_paths
 def test_bad_signals_count_for_nothing(learner, path):
     damaged, blanked = X.copy(), X.copy()
     damaged[3, 1], damaged[7], blanked[[3, 7]] = np.nan, np.inf, 0
@@ -74,30 +86,38 @@ def test_bad_signals_count_for_nothing(learner, path):
 
 
 @pytest.mark.parametrize("fill", [0.0, np.nan])
+@on_paths
 def test_no_information_changes_nothing(learner, path, fill):
     close(learn(learner, np.full_like(X, fill))[0].dictionary, START, 1e-6)
 
 
 @pytest.mark.parametrize("scale", [2.0**-80, 2.0**80])
+@on_paths
 def test_the_units_of_the_data_do_not_matter(learner, path, scale):
     close(learn(learner, X * np.float32(scale))[0].dictionary, learn(learner)[0].dictionary)
 
 
+@pytest.mark.parametrize("learner", quick(RULES, "mod"), indirect=True)
 def test_fewer_signals_than_atoms(learner):
     assert_unit_atoms(learn(learner, X[:3], jd.sample_dictionary(KEY, X[:3], 12))[0].dictionary)
 
 
+@pytest.mark.parametrize("learner", quick(RULES, "ksvd", "gradient"), indirect=True)
 def test_dead_atoms_come_back(learner):
     learner = jd.Alternating(jd.OMP(1), learner.update)
     state, history = learn(learner, np.repeat(np.eye(3), 10, axis=0), np.eye(3)[[0, 0, 1]])
     assert jd.metrics.atoms_recovered(np.eye(3), state.dictionary) == 3 and history.error[-1] < 1e-5
 
 
+@pytest.mark.parametrize("learner", quick(RULES, "ksvd"), indirect=True)
 def test_signs_do_not_cancel(learner):
     state, _ = learn(jd.Alternating(jd.OMP(1), learner.update), [[-3, -4], [-6, -8]], [[1, 0]])
     close(np.abs(state.dictionary), [[0.6, 0.8]], 1e-2)
 
 
+@pytest.mark.parametrize(
+    ("learner", "path"), [*ON_PATHS[:5], slow("ksvd", "jax"), slow("block-descent", "jax")], indirect=True
+)
 def test_vmap_equals_a_loop(learner, path):
     starts = np.stack([START, TRUTH])
     batched = jax.jit(jax.vmap(lambda start: learn(learner, start=start)[0].dictionary))(starts)

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import ROOT, normal, planted, random_mask, run_python
+from helpers import ROOT, normal, planted, random_mask, run_python, slow
 
 import jaxdict as jd
 from jaxdict.native import calls, library
@@ -35,9 +35,9 @@ def test_kernels_built_for_a_newer_jaxlib_are_not_registered(monkeypatch):
 
 
 @pytest.mark.skipif("JAXDICT_INSTRUCTIONS" in os.environ, reason="this is the inner run")
-@pytest.mark.parametrize("instructions", ["baseline", "avx2"])
+@pytest.mark.parametrize("instructions", [slow("baseline"), slow("avx2")])
 def test_lesser_instruction_sets(instructions):
-    chosen = "native and (reference or hard_inputs or close_correlations) and not complex"
+    chosen = "native and (reference or hard_inputs or close_correlations or test_optimality) and not complex"
     output = run_python(
         "-m", "pytest", "-q", "-k", chosen, "--ignore", __file__, cwd=ROOT, JAXDICT_INSTRUCTIONS=instructions
     )
@@ -59,6 +59,10 @@ def test_hostile_values_stay_in_bounds(atoms, features, count, masked):
     @jax.jit
     def run(D, X, mask, setting, indices):
         found = [calls.omp(D, X, mask, setting, 5, positive=flag, order_recursive=flag)[1] for flag in (False, True)]
+        if mask is not None:
+            found.append(
+                calls.omp(D, X, mask, setting, 5, positive=False, order_recursive=True, allowed=X @ D.T > 0)[1]
+            )
         fitted = [
             calls.lasso(D, X, mask, setting, setting, setting, positive=flag, max_steps=99) for flag in (False, True)
         ]
@@ -71,7 +75,7 @@ def test_hostile_values_stay_in_bounds(atoms, features, count, masked):
             jnp.stack(found),
             fitted,
             swept,
-            calls.ksvd_sweep(D, X, indices, X[:, :1], mask, damping=1e-3, refit=True),
+            calls.ksvd_sweep(D, X, indices, X[:, :1], mask, D[:, 0], damping=1e-3, refit=True),
         )
 
     for seed in range(12):
@@ -85,5 +89,12 @@ def test_hostile_values_stay_in_bounds(atoms, features, count, masked):
 def test_mismatched_operands_are_refused():
     with pytest.raises(Exception, match="wrong shape"):
         calls.ksvd_sweep(
-            jnp.eye(4), jnp.ones((5, 3)), jnp.zeros((5, 2), int), jnp.ones((5, 2)), None, damping=0.0, refit=True
+            jnp.eye(4),
+            jnp.ones((5, 3)),
+            jnp.zeros((5, 2), int),
+            jnp.ones((5, 2)),
+            None,
+            jnp.zeros(4),
+            damping=0.0,
+            refit=True,
         ).block_until_ready()

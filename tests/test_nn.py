@@ -8,6 +8,7 @@ from skimage import data
 
 import jaxdict as jd
 
+pytestmark = pytest.mark.usefixtures("usual_promotion")
 D, _, X = planted(0, n=200)
 
 

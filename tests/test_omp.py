@@ -1,12 +1,11 @@
 import numpy as np
 import pytest
 import references
-from helpers import close, normal, planted, random_mask, unit
+from helpers import close, normal, planted, random_mask, slow, unit
 from sklearn.linear_model import orthogonal_mp
 
 import jaxdict as jd
 
-pytestmark = pytest.mark.usefixtures("path")
 I3 = np.eye(3, dtype=np.float32)
 
 HARD = {
@@ -26,28 +25,28 @@ HARD = {
 
 
 @pytest.mark.parametrize("case", HARD)
-def test_hard_inputs(case):
+def test_hard_inputs(path, case):
     coder, D, x, expected = HARD[case]
-    codes = jd.encode(coder, D, x)
+    codes = jd.encode(coder, np.float32(D), x if "integers" in case else np.float32(x))
     np.testing.assert_allclose(codes.dense(), expected, rtol=1e-5)
     assert codes.status == jd.Status.OK
 
 
-@pytest.mark.parametrize("count", [255, 2048])
-def test_close_correlations(count):
+@pytest.mark.parametrize("count", [255, slow(2048)])
+def test_close_correlations(path, count):
     X = np.zeros((count, 256), np.float32)
     winners = 1 + np.arange(count) % 255
     X[:, 0], X[np.arange(count), winners] = 1, 1 + 2.0**-12
     assert np.array_equal(jd.encode(jd.OMP(1), np.eye(256), X).indices[:, 0], winners)
 
 
-def test_masked_atoms_are_compared_by_their_observed_norms():
+def test_masked_atoms_are_compared_by_their_observed_norms(path):
     codes = jd.encode(jd.OMP(1), [[0.5] * 4, [1, 0, 0, 0]], [2, 2, np.nan, 2], mask=[True, True, False, True])
     close(codes.dense(), [4, 0])
 
 
-@pytest.mark.parametrize(("count", "sparsity"), [(50, 20), (2048, 5)])
-def test_matches_scikit_learn(x64, count, sparsity):
+@pytest.mark.parametrize(("count", "sparsity"), [(50, 20), slow(2048, 5)])
+def test_matches_scikit_learn(path, x64, count, sparsity):
     D, X = unit(normal(0, 100, 37, dtype=float)), normal(1, count, 37, dtype=float)
     close(jd.encode(jd.OMP(sparsity), D, X).dense(), orthogonal_mp(D.T, X.T, n_nonzero_coefs=sparsity).T, 1e-10)
     close(
@@ -59,7 +58,8 @@ def test_matches_scikit_learn(x64, count, sparsity):
 
 @pytest.mark.parametrize("order_recursive", [False, True])
 @pytest.mark.parametrize("positive", [False, True])
-def test_matches_the_reference_on_coherent_masked_atoms(x64, positive, order_recursive):
+@pytest.mark.slow_in_jax
+def test_matches_the_reference_on_coherent_masked_atoms(path, x64, positive, order_recursive):
     D = (normal(0, 45, 26, dtype=float) + 0.7) * np.linspace(0.1, 9, 45)[:, None]
     X, mask = normal(1, 20, 26, dtype=float) + 1, random_mask(2, (20, 26), 0.9)
     settings = {"sparsity": 17, "max_residual": 0.5, "positive": positive, "order_recursive": order_recursive}
@@ -68,7 +68,7 @@ def test_matches_the_reference_on_coherent_masked_atoms(x64, positive, order_rec
 
 
 @pytest.mark.parametrize("order_recursive", [False, True])
-@pytest.mark.parametrize("count", [12, 2048])
+@pytest.mark.parametrize("count", [12, slow(2048)])
 def test_complex_matches_the_reference(count, order_recursive):
     D, _, X = planted(0, n=count, dtype=np.complex64)
     expected = [references.omp(D, x, 4, order_recursive=order_recursive) for x in X[:12]]
@@ -76,7 +76,7 @@ def test_complex_matches_the_reference(count, order_recursive):
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_residuals_are_orthogonal_to_the_support_and_within_the_limit(seed):
+def test_residuals_are_orthogonal_to_the_support_and_within_the_limit(path, seed):
     D, X, limit = normal(seed, 70, 20), normal(seed + 10, 200, 20), 0.5 + seed / 2
     codes = jd.encode(jd.OMP(10, limit), D, X)
     residuals = X - np.asarray(codes.decode(D))
@@ -85,18 +85,20 @@ def test_residuals_are_orthogonal_to_the_support_and_within_the_limit(seed):
     assert np.all(codes.nonzeros()[codes.status == jd.Status.NOT_CONVERGED] == 10)
 
 
-def test_exact_signals_take_no_spare_atoms():
+@pytest.mark.slow_in_jax
+def test_exact_signals_take_no_spare_atoms(path):
     D, Z, X = planted(0, atoms=80, features=64, noise=0)
     assert np.array_equal(jd.encode(jd.OMP(10), D, X).dense() != 0, Z != 0)
 
 
-def test_a_code_that_overflows_is_reported():
+def test_a_code_that_overflows_is_reported(path):
     codes = jd.encode(jd.OMP(3), 1e-30 * I3, [1e30, 0, 0])
     assert codes.status == jd.Status.NON_FINITE and not np.any(codes.values)
 
 
 @pytest.mark.parametrize("order_recursive", [False, True])
-def test_stays_accurate_up_to_a_full_support(order_recursive):
+@pytest.mark.slow_in_jax
+def test_stays_accurate_up_to_a_full_support(path, order_recursive):
     D, X = jd.dct_dictionary((8, 8), 256), normal(0, 500, 64)
     X -= X.mean(1, keepdims=True)
     close(jd.encode(jd.OMP(64, order_recursive=order_recursive), D, X).decode(D), X, 2e-3)

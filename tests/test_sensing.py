@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
-from helpers import close, normal, planted
+from helpers import close, normal, planted, slow
 from skimage import data
 
 import jaxdict as jd
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.complex64])
+@pytest.mark.parametrize("dtype", [np.float32, slow(np.complex64)])
 def test_sparse_signals_come_back_from_half_their_entries(dtype):
     D, _, X = planted(0, atoms=60, features=48, noise=0, dtype=dtype)
     sensing = normal(1, 24, 48, dtype=dtype)
@@ -26,7 +26,9 @@ def test_blocks_cover_any_size_and_channels():
     close(jd.recover_blocks(jd.OMP(48), D, measurements, sensing, image.shape, (4, 4)), image)
     bayes = jd.SparseBayes(
         1.0,
-        prior_variances=np.mean((np.reshape(jd.patches.extract(data.coffee(), (4, 4), 9), (-1, 48)) @ D.T) ** 2, 0),
+        prior_variances=np.mean(
+            (np.reshape(jd.patches.extract(data.coffee().astype("f"), (4, 4), 9), (-1, 48)) @ D.T) ** 2, 0
+        ),
         steps=2,
     )
     halved = jd.recover_blocks(bayes, D, measurements[:, :24], sensing[:24], image.shape, (4, 4))

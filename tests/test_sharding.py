@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import optax
 import pytest
-from helpers import KEY, close, labelled, planted, random_mask
+from helpers import KEY, close, labelled, planted, random_mask, slow
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -41,17 +41,26 @@ def compare(mode, function, *rows):
     chex.assert_trees_all_close(*jax.device_get(jax.tree.map(jax.numpy.nan_to_num, (found, expected))), atol=2e-3)
 
 
-@pytest.mark.parametrize("coder", [jd.OMP(2), jd.Lasso(0.1), jd.SparseBayes(0.1, 2, 4)], ids=lambda c: type(c).__name__)
+CODERS = {"omp": jd.OMP(2), "lasso": jd.Lasso(0.1), "bayes": jd.SparseBayes(0.1, 2, 4)}
+
+
 @pytest.mark.parametrize(
-    ("mode", "path"),
-    [("explicit", "native"), ("auto", "native"), ("shard_map", "native"), ("shard_map", "jax")],
+    ("mode", "path", "name"),
+    [
+        *(("explicit", "native", "omp"), ("auto", "native", "lasso"), ("shard_map", "jax", "omp")),
+        *(slow("explicit", "native", "bayes"), slow("explicit", "jax", "lasso"), slow("auto", "jax", "omp")),
+        *(slow("shard_map", "native", name) for name in CODERS),
+        *(slow("shard_map", "jax", name) for name in ("lasso", "bayes")),
+    ],
     indirect=["path"],
 )
-def test_encode_and_its_gradient(mode, path, coder):
+def test_encode_and_its_gradient(mode, path, name):
+    coder = CODERS[name]
+
     def code(X):
         codes = jd.encode(coder, D, X)
         gradient = jax.grad(lambda X: (jd.encode(coder, D, X).values ** 2).sum())(X)
-        return codes.usage() / COUNT, (codes.dense(), codes.decode(D), codes.status, gradient)
+        return codes.usage().astype(float) / COUNT, (codes.dense(), codes.decode(D), codes.status, gradient)
 
     compare(mode, code, X)
 
@@ -66,9 +75,16 @@ LEARNERS = {
 
 
 @pytest.mark.parametrize(
-    ("mode", "name"), [("auto", "ksvd"), *((mode, name) for mode in ("explicit", "shard_map") for name in LEARNERS)]
+    ("mode", "path", "name"),
+    [
+        *(("auto", "native", "ksvd"), ("shard_map", "native", "block-descent")),
+        *(slow("explicit", "native", name) for name in LEARNERS),
+        *(slow("shard_map", "native", name) for name in LEARNERS if name != "block-descent"),
+        *(slow("shard_map", "jax", "ksvd"), slow("explicit", "jax", "block-descent")),
+    ],
+    indirect=["path"],
 )
-def test_fit(mode, name):
+def test_fit(mode, path, name):
     learner, size = LEARNERS[name]
 
     def learn(X, mask):
@@ -79,7 +95,7 @@ def test_fit(mode, name):
     compare(mode, learn, X, MASK)
 
 
-@pytest.mark.parametrize("mode", ["explicit", "auto", "shard_map"])
+@pytest.mark.parametrize("mode", [slow("explicit"), slow("auto"), "shard_map"])
 def test_fddl(mode):
     fddl = jd.FDDL(3, 3)
 
@@ -90,7 +106,7 @@ def test_fddl(mode):
     compare(mode, learn, *labelled(0, sizes=(1000, 238, 2)))
 
 
-@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto])
+@pytest.mark.parametrize("kind", [AxisType.Explicit, slow(AxisType.Auto)])
 def test_eager_calls_and_streams_over_part_of_a_mesh(kind, tmp_path):
     learner, batches = LEARNERS["block-descent"][0], np.split(X, 2)
     options = {"key": KEY, "validation": X[:33]}
@@ -101,6 +117,8 @@ def test_eager_calls_and_streams_over_part_of_a_mesh(kind, tmp_path):
         )
         codes = jd.encode(jd.OMP(2), D, shard(X.reshape(10, -1, 10), kind, P(None, "a")))
     chex.assert_trees_all_close(*jax.device_get((found, expected)), atol=1e-3)
+    resumed = jd.fit_stream(learner, learner.init(START), batches, checkpoint=tmp_path / "run", **options)
+    assert resumed[0].step == 2 and len(resumed[1].loss) == 0  # On one device, the data are the same data.
     assert codes.values.addressable_shards[0].data.shape == (10, 62, 2)
     close(np.asarray(codes.decode(D)).reshape(-1, 10), jd.encode(jd.OMP(2), D, X).decode(D))
 

@@ -13,6 +13,7 @@ from jaxdict.sklearn import DictionaryLearning, FDDLClassifier, MixedRateClassif
 TRUTH, _, X = planted(0, n=400, atoms=12, features=10, sparsity=2, noise=0.02)
 
 
+@pytest.mark.slow
 @parametrize_with_checks(
     [
         DictionaryLearning(3, max_iter=5),
@@ -24,7 +25,8 @@ def test_estimator_checks(estimator, check):
     check(estimator)
 
 
-def test_transform_uses_the_coder_that_fit_did():
+@pytest.mark.slow_in_jax
+def test_transform_uses_the_coder_that_fit_did(path):
     model = DictionaryLearning(12, alpha=0.1, max_iter=60, dict_init=TRUTH + 0.15).fit(X)
     codes = model.transform(X)
     close(codes, jd.encode(jd.Lasso(0.1), model.components_, X).dense())
@@ -32,7 +34,7 @@ def test_transform_uses_the_coder_that_fit_did():
     assert jd.metrics.atoms_recovered(TRUTH, model.components_) == 12
 
 
-def test_partial_fit_goes_on_and_nan_is_missing():
+def test_partial_fit_goes_on_and_nan_is_missing(path):
     model = DictionaryLearning(coder=jd.OMP(2), dict_init=TRUTH + 0.15, batch_size=100)
     holed = np.where(random_mask(0, X.shape, 0.9), X, np.nan)
     for _ in range(6):
@@ -40,6 +42,7 @@ def test_partial_fit_goes_on_and_nan_is_missing():
     assert model.n_iter_ == 24 and jd.metrics.atoms_recovered(TRUTH, model.components_) == 12
 
 
+@pytest.mark.slow
 def test_in_a_pipeline_under_grid_search():
     images, digits = load_digits(return_X_y=True)
     pipeline = make_pipeline(DictionaryLearning(40, max_iter=20, random_state=0), RidgeClassifier())

@@ -8,7 +8,7 @@ import numpy as np
 import optax
 import pytest
 import references
-from helpers import KEY, close, normal, planted, random_mask, unit
+from helpers import KEY, close, normal, planted, random_mask, slow, unit
 
 import jaxdict as jd
 
@@ -23,8 +23,17 @@ def one_step(rule, dtype=float, mask=None, atoms=14, sparsity=3):
     return D, np.asarray(jd.encode(learner.coder, D, X, mask).dense()), X, np.asarray(state.dictionary)
 
 
-@pytest.mark.parametrize("dtype", [float, complex])
-@pytest.mark.parametrize("exact", [False, True])
+@pytest.mark.parametrize(
+    ("path", "exact", "dtype"),
+    [
+        ("native", False, float),
+        ("native", True, float),
+        ("jax", False, float),
+        slow("jax", False, complex),
+        slow("jax", True, complex),
+    ],
+    indirect=["path"],
+)
 def test_ksvd_matches_the_reference(path, exact, dtype):
     D, Z, X, updated = one_step(jd.KSVD(exact), dtype)
     expected = references.ksvd_sweep(D, Z, X, exact)
@@ -33,6 +42,7 @@ def test_ksvd_matches_the_reference(path, exact, dtype):
 
 
 @pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.slow_in_jax
 def test_ksvd_keeps_shrunk_codes_and_so_descends(path, masked):
     D, _, X = planted(0, n=200, dtype=float)
     learner, mask = jd.Alternating(jd.Lasso(0.2), jd.KSVD(), upkeep=None), np.ones(X.shape, bool) if masked else None
@@ -45,7 +55,7 @@ def test_ksvd_keeps_shrunk_codes_and_so_descends(path, masked):
     assert np.diff(jd.fit(learner, learner.init(D), X, key=KEY, steps=20, mask=mask)[1].loss).max() < 1e-7
 
 
-def test_masked_ksvd_is_the_same_on_both_paths():
+def test_masked_ksvd_is_the_same_on_both_paths(kernels):
     mask = random_mask(2, (600, 9))
     with jd.native.disabled():
         expected = one_step(jd.KSVD(), mask=mask)[3]
@@ -59,7 +69,7 @@ def test_exact_masked_ksvd_completes_a_rank_one_matrix():
     close(state.dictionary, atom, 1e-6)
 
 
-@pytest.mark.parametrize(("dtype", "atoms", "sparsity"), [(float, 14, 3), (complex, 14, 3), (complex, 70, 2)])
+@pytest.mark.parametrize(("dtype", "atoms", "sparsity"), [(float, 14, 3), slow(complex, 14, 3), slow(complex, 70, 2)])
 def test_mod_is_least_squares(dtype, atoms, sparsity):
     _, Z, X, updated = one_step(jd.MOD(), dtype, atoms=atoms, sparsity=sparsity)
     close(updated, unit(np.linalg.lstsq(Z, X)[0]), 1e-9)
@@ -83,7 +93,10 @@ def test_mod_survives_singular_codes():
     close(state.dictionary[unused], D[unused], 1e-6)
 
 
-@pytest.mark.parametrize(("dtype", "positive", "features"), [(float, False, 70), (float, True, 9), (complex, False, 9)])
+@pytest.mark.parametrize(
+    ("dtype", "positive", "features"), [(float, False, 70), (float, True, 9), slow(complex, False, 9)]
+)
+@pytest.mark.slow_in_jax
 def test_block_descent_matches_the_reference_over_uneven_batches(path, dtype, positive, features):
     schedule = optax.linear_schedule(1.0, 0.4, 2)
     learner = jd.Alternating(jd.OMP(2), jd.BlockDescent(2.0, schedule, positive), upkeep=None)
@@ -109,8 +122,8 @@ def test_block_descent_is_not_misled_by_rescaled_or_replaced_atoms():
     assert state.memory.gram[3].any() and not (memory.gram[3].any() or memory.gram[:, 3].any() or memory.pull[3].any())
 
 
-@pytest.mark.parametrize("dtype", [float, complex])
-def test_gradient_follows_autodiff(dtype):
+@pytest.mark.parametrize("dtype", [float, slow(complex)])
+def test_gradient_follows_autodiff(usual_promotion, dtype):
     D, Z, X, updated = one_step(jd.Gradient(optax.sgd(0.7)), dtype)
 
     def loss(D):
@@ -126,5 +139,5 @@ def test_adam_learns_and_forgets():
     learner = jd.Alternating(jd.OMP(2), jd.Gradient(optax.adam(0.03)))
     state, history = jd.fit(learner, learner.init(truth[[0, 0, *range(2, 12)]]), X, key=KEY, steps=150, batch_size=100)
     assert history.replaced.any() and jd.metrics.atoms_recovered(truth, state.dictionary) == 12
-    moments = learner.update.forget(state.memory, np.arange(12) == 3)[0].mu
+    moments = learner.update.restart(state.memory, state.dictionary, np.arange(12) == 3)[0].mu
     assert np.array_equal(moments.any(1), np.arange(12) != 3)

@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 from helpers import KEY, close, normal, planted
 
 import jaxdict as jd
@@ -9,7 +10,7 @@ def learn(X, start, steps, sparsity=1, upkeep=True, **settings):
     return jd.fit(learner, learner.init(start), X, key=KEY, steps=steps)
 
 
-def test_worn_atoms_take_distinct_signals(path):
+def test_worn_atoms_take_distinct_signals():
     axes = np.eye(5)
     X = np.repeat(axes[:4] * [[1], [5], [3], [2]], 10, axis=0)
     state, history = learn(X, axes[[0, 0, 0, 4]], 1)
@@ -28,6 +29,7 @@ def test_a_settled_dictionary_is_left_alone():
     assert not history.replaced.any() and np.all(np.diff(history.loss) < 1e-5)
 
 
+@pytest.mark.slow
 def test_splitting_recovers_more_atoms():
     found = {True: [], False: []}
     for seed in range(8):

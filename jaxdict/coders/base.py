@@ -71,6 +71,7 @@ def checked_problem(D: Data, X: Data, mask: Data | None) -> tuple[Array, Array, 
     return dictionary, signals, as_mask(mask, signals.shape, of=X)
 
 
+@jax.jit  # So that a coder is traced once for all the programs that use it.
 def encode_locally(coder: Coder, dictionary: Array, signals: Array, mask: Array | None) -> Codes:
     """`encode`, for checked arrays within one shard."""
     if coder.joint and signals.ndim > 2:

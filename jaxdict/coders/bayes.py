@@ -1,5 +1,6 @@
 """Sparse Bayesian coding."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -19,11 +20,12 @@ from ..linalg import normalise
 from ..memory import require_room
 from ..native import calls
 from ..native.dispatch import dispatch
-from ..sharding import by_rows
+from ..sharding import by_rows, vary_like
 from .base import Coder, checked_problem, guarded, over_rows
 from .evidence import Settings, maximise_evidence
 from .omp import OMP
 from .problem import at_slots, restate, solve_in_chunks
+from .selection import widen
 from .tangents import least_squares_tangent
 
 
@@ -179,11 +181,9 @@ class SparseBayes(Coder):
 
 
 def _pursue_among(slots: int, allowed: Array, dictionary: Array, signals: Array, mask: Array | None) -> Codes:
-    problem = restate(*normalise(dictionary), signals, mask)
-    stretch = jnp.where(
-        allowed, jnp.ones_like(problem.inverse_norms) if problem.stretch is None else problem.stretch, 0
-    )
-    return OMP(slots).pursue(problem._replace(stretch=stretch), slots, jax.default_backend() == "cpu")
+    codes = vary_like(OMP(slots), signals).find(dictionary, signals, mask, allowed)
+    assert codes.indices is not None
+    return dataclasses.replace(codes, values=widen(codes.values, slots, 1), indices=widen(codes.indices, slots, 1))
 
 
 def _chunk_size(dictionary: Array, on_cpu: bool) -> int:

@@ -122,7 +122,7 @@ class Lasso(PenalisedCoder):
         l2: In the units of an atom's squared norm. It spreads weight over similar atoms.
         positive: Keep coefficients non-negative. Real data only.
         tolerance: The status is `OK` when the duality gap is at most this times the objective,
-            give or take the rounding error of the correlations.
+            for data within rounding of the given ones.
         max_steps: After this many steps, the status is `NOT_CONVERGED`.
 
     >>> np.asarray(jd.encode(jd.Lasso(1.0), np.eye(3), [2.0, -2.0, 0.5]).dense(), float).round(3).tolist()

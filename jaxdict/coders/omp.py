@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
 from ..checks import as_count, as_setting
-from ..chunks import anywhere, chunk_size, redo_rows
+from ..chunks import anywhere, chunk_size, map_chunks, redo_rows
 from ..codes import Codes
 from ..derivatives import implicitly
 from ..linalg import adjoint, matmul, normalise
@@ -18,7 +18,7 @@ from ..native.dispatch import dispatch
 from .base import Coder
 from .greedy_check import check_fit
 from .positive_pursuit import pursue_positive
-from .problem import Problem, solve_in_chunks
+from .problem import Problem, restate
 from .pursuit import pursue, pursue_with_gram
 from .refinement import Goal, Rules, group_size, refine
 from .selection import GreedyFit
@@ -30,8 +30,8 @@ _TOLERANCE = 1e-6  # The share of the squared residual that rounding may add.
 class OMP(Coder):
     """Orthogonal matching pursuit: adds the best atom, refits on the support, and repeats.
 
-    It stops at `sparsity` atoms, when `|x − zD| <= max_residual`, or when no independent atom
-    helps. Codes have `min(sparsity, atoms, features)` slots.
+    It stops at `sparsity` atoms, when `|x − zD| <= max_residual`, or when no atom helps. If only rounding
+    hides whether one would, the status is `NOT_CONVERGED`. Codes have `min(sparsity, atoms, features)` slots.
 
     Args:
         sparsity: The most atoms a code may use.
@@ -63,33 +63,43 @@ class OMP(Coder):
         self.order_recursive = bool(order_recursive)
 
     def solve(self, dictionary: Array, signals: Array, mask: Array | None) -> Codes:
-        return implicitly(OMP._find, least_squares_tangent)(self, dictionary, signals, mask)
+        return implicitly(OMP.find, least_squares_tangent)(self, dictionary, signals, mask)
 
     def noise_floor(self, codes: Codes, features: int) -> Float[Array, ""]:
         return self.max_residual.astype(codes.values.real.dtype)
 
-    def _find(self, dictionary: Array, signals: Array, mask: Array | None) -> Codes:
+    def find(self, dictionary: Array, signals: Array, mask: Array | None, allowed: Array | None = None) -> Codes:
+        """`solve`, without derivatives. `allowed` limits each signal to some of the atoms."""
+        if allowed is not None and mask is None:
+            mask = jnp.ones_like(signals, bool)
         kernel = OMP._solve_in_kernel if calls.handles(dictionary) else None
-        return dispatch(kernel, OMP._solve_in_jax, self, dictionary, signals, mask)
+        return dispatch(kernel, OMP._solve_in_jax, self, dictionary, signals, mask, allowed)
 
-    def _solve_in_kernel(self, dictionary: Array, signals: Array, mask: Array | None) -> Codes:
-        flags = {"positive": self.positive, "order_recursive": self.order_recursive}
+    def _solve_in_kernel(self, dictionary: Array, signals: Array, mask: Array | None, allowed: Array | None) -> Codes:
+        options = {"positive": self.positive, "order_recursive": self.order_recursive, "allowed": allowed}
         sparsity = min(self.sparsity, *dictionary.shape)
-        status, indices, values = calls.omp(dictionary, signals, mask, self.max_residual, sparsity, **flags)
+        status, indices, values = calls.omp(dictionary, signals, mask, self.max_residual, sparsity, **options)
         return Codes(values, indices, status, len(dictionary))
 
-    def _solve_in_jax(self, dictionary: Array, signals: Array, mask: Array | None, on_cpu: bool) -> Codes:
-        sparsity = min(self.sparsity, *dictionary.shape)
-        n_atoms, features = dictionary.shape
+    def _solve_in_jax(
+        self, dictionary: Array, signals: Array, mask: Array | None, allowed: Array | None, on_cpu: bool
+    ) -> Codes:
+        (n_atoms, features), sparsity = dictionary.shape, min(self.sparsity, *dictionary.shape)
         size = chunk_size(signals.dtype.itemsize * (4 * n_atoms + sparsity * (features + sparsity)), on_cpu)
         # Unrolled steps are slow to compile, which only many signals repay.
         unrolled = on_cpu and mask is None and not self.positive and sparsity <= 12 and n_atoms <= 2048 <= len(signals)
-        unit = normalise(dictionary)[0]
+        unit, norms = normalise(dictionary)
         gram = matmul(unit, adjoint(unit)) if unrolled else None
-        solve = functools.partial(self.pursue, sparsity=sparsity, on_cpu=on_cpu, gram=gram)
-        return solve_in_chunks(solve, dictionary, signals, mask, size)
 
-    def pursue(self, problem: Problem, sparsity: int, on_cpu: bool, gram: Array | None = None) -> Codes:
+        def solve(signals: Array, mask: Array | None, allowed: Array | None) -> Codes:
+            problem = restate(unit, norms, signals, mask)
+            if allowed is not None and problem.stretch is not None:
+                problem = problem._replace(stretch=jnp.where(allowed, problem.stretch, 0))
+            return self._pursue(problem, sparsity, gram, on_cpu)
+
+        return map_chunks(solve, signals, mask, allowed, size=size)
+
+    def _pursue(self, problem: Problem, sparsity: int, gram: Array | None, on_cpu: bool) -> Codes:
         """Solves quickly, and again with care for the signals whose fit rounding may have spoiled."""
         max_residual = self.max_residual.astype(problem.scale.dtype)
 

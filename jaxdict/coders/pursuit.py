@@ -39,7 +39,7 @@ def pursue(problem: Problem, sparsity: int, max_residual: Array, order_recursive
         overlaps = (state.directions.conj() * atoms[None]).sum(-1, keepdims=True)
         # On a CPU, XLA runs this loop faster than the same sum as a product or a reduction.
         direction = lax.fori_loop(0, len(overlaps), lambda i, v: v - overlaps[i] * state.directions[i], atoms, unroll=8)
-        slot = (jnp.arange(len(overlaps)) == state.size)[None]
+        slot = (jnp.arange(len(overlaps), dtype=jnp.int32) == state.size)[None]
         recipe = slot.astype(atoms.dtype) - (overlaps * state.recipes).sum(0)
         pivots = squared_norm(direction)
         helps = state.running & independent(pivots) & above_noise(take(correlations, chosen), energy)

@@ -72,7 +72,7 @@ class Info(eqx.Module):
         loss: The mean objective per signal.
         error: `|X − ZD| / |X|`, over the observed entries.
         nonzeros: The mean number of atoms in a code.
-        skipped: How many signals were left out for not being finite.
+        skipped: How many signals were left out: for not being finite, for holding a fill value, or as silence.
         validation: `loss` on the validation set after the step; NaN on steps that did not look.
         validation_error: Likewise, `error`.
     """

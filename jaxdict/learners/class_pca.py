@@ -6,7 +6,7 @@ from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from ..coders.fisher import Classes
-from ..linalg import einsum, matmul, normalise, normalise_or
+from ..linalg import einsum, matmul, normalise, normalise_or, times
 
 _ITERATIONS = 6
 
@@ -35,13 +35,15 @@ def class_pca(key: PRNGKeyArray, signals: Float[Array, "n features"], classes: C
         jnp.linalg.eigh, -classes.shards.sum(einsum("nci,ncj->cij", blocks, blocks))
     )  # Largest first.
     real = spectrum < 1e-5 * spectrum[:, :1]
-    principal = jnp.pad(matmul(rotation.mT, bases) * real[:, :, None], ((0, 0), (0, size - rank), (0, 0)))
+    principal = jnp.pad(times(matmul(rotation.mT, bases), real[:, :, None]), ((0, 0), (0, size - rank), (0, 0)))
 
     # Spare atom `i` of a class is its `i`th signal, starting over when they run out.
     members, shards = classes.members.astype(jnp.int32), classes.shards
-    before = jnp.where(jnp.arange(shards.count)[:, None] < shards.index, shards.stack(members.sum(0)), 0).sum(0)
-    turns = jnp.arange(size)[None] % jnp.maximum(classes.counts.astype(jnp.int32), 1)[:, None]
-    picks = ((before[None] + members.cumsum(0) - 1)[:, :, None] == turns[None]).reshape(count, -1) * classes.own
+    earlier = jnp.arange(shards.count, dtype=jnp.int32)[:, None] < shards.index
+    before = jnp.where(earlier, shards.stack(members.sum(0)), 0).sum(0, dtype=jnp.int32)
+    turns = jnp.arange(size, dtype=jnp.int32)[None] % jnp.maximum(classes.counts.astype(jnp.int32), 1)[:, None]
+    places = before[None] + members.cumsum(0, dtype=jnp.int32) - 1
+    picks = times(classes.own, (places[:, :, None] == turns[None]).reshape(count, -1))
     drawn = classes.product(picks, signals).reshape(principal.shape)
     atoms = normalise_or(principal, normalise_or(drawn, random))
     return atoms.reshape(-1, features), classes.own * matmul(signals, principal.reshape(-1, features).T)

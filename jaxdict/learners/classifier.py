@@ -98,7 +98,9 @@ class SRC(Classifier):
         signals = as_inexact("X", as_matrix("X", X, "signals"))
         require_real("X", signals)
         classes = as_labels("labels", labels, len(signals), self.n_classes)
-        members = (classes[None] == jnp.arange(self.n_classes)[:, None]) & jnp.isfinite(signals).all(1)[None]
+        members = (classes[None] == jnp.arange(self.n_classes, dtype=jnp.int32)[:, None]) & jnp.isfinite(signals).all(
+            1
+        )[None]
         size = len(signals) if is_traced(members) else max(int(members.sum(1).max()), 1)
         rows = jnp.argsort(~members, axis=1, stable=True)[:, :size]
         atoms = jnp.where(jnp.take_along_axis(members, rows, axis=1)[:, :, None], signals[rows], 0)

@@ -44,8 +44,8 @@ def fit(
     Args:
         learner: Such as `Alternating(OMP(8), KSVD())`.
         state: From `learner.init`, or from an earlier call.
-        X: Signals, `(..., features)`. Those that are not finite are skipped, and counted in
-            `history.skipped`.
+        X: Signals, `(..., features)`. Those that are not finite, or hold a fill value such as 1e20, are
+            skipped, and counted in `history.skipped`.
         key: Sets the order of the minibatches.
         steps: How many batches to learn from.
         batch_size: Signals a step; all of them by default. Each epoch is reshuffled and uses every

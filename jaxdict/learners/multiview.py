@@ -76,7 +76,7 @@ class MultiView(Learner[MultiViewState]):
         factors = as_array("weights", weights)
         if factors.shape != errors.shape[1:2]:
             raise ValueError(f"weights must hold one for each of {errors.shape[1]} views, got shape {factors.shape}")
-        return (jnp.where(jnp.isinf(errors), 1, factors[None, :, None]) * errors).sum(1)
+        return (jnp.where(jnp.isinf(errors), 1, factors[None, :, None].astype(errors.dtype)) * errors).sum(1)
 
     def predict(
         self,

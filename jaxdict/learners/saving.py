@@ -166,7 +166,7 @@ def _format_1_types(arrays: dict[str, np.ndarray], expected: dict[str, Any]) -> 
     for name, template in expected.items():
         if _is_key(template):
             types[name] = f"key<{jax.random.key_impl(template)}>"
-        elif not _is_numpys_own(dtype := np.result_type(template)) and np.array_equal(
+        elif not _is_numpys_own(dtype := getattr(template, "dtype", np.dtype(float))) and np.array_equal(
             arrays[name].astype(dtype).astype(arrays[name].dtype), arrays[name], equal_nan=True
         ):
             types[name] = dtype.name

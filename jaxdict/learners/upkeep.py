@@ -122,7 +122,7 @@ def _gains(candidates: Array, atoms: Array, signed: Array | bool, floor: Array, 
     A signal may take it in place of the atom that is nearest to it, or as one more if its code has room.
     """
     values, indices = batch.codes.values, batch.codes.indices
-    rivals = cosines(candidates, atoms, signed).argmax(1)
+    rivals = cosines(candidates, atoms, signed).argmax(1).astype(jnp.int32)
     if indices is None:
         shares, room = values[:, rivals], jnp.ones((1, 1), bool)
     else:

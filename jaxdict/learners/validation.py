@@ -75,6 +75,6 @@ class Watch(eqx.Module):
         state = dataclasses.replace(
             state,
             best_validation=jnp.where(better, rounded, state.best_validation),
-            stale_checks=jnp.where(better, 0, state.stale_checks + due),
+            stale_checks=jnp.where(better, 0, state.stale_checks + due.astype(jnp.int32)),
         )
         return state, dataclasses.replace(info, validation=loss, validation_error=error)

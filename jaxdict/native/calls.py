@@ -33,6 +33,7 @@ def _code(
     mask: Array | None,
     *parameters: Array | None,
     use_gram: bool,
+    allowed: Array | None = None,
     **settings: Any,
 ) -> Any:
     """Calls a coder; returns the status, then a block of each of `results` for every signal."""
@@ -47,20 +48,20 @@ def _code(
         [((count, *shape), dtype) for shape, dtype in [((), jnp.int32), *results]],
         *(shared[None] for shared in (unit, panels, inverse_norms, gram)),
         signals,
-        jnp.zeros(0, bool) if mask is None else mask,
+        *(jnp.zeros(0, bool) if flags is None else flags for flags in (mask, allowed)),
         *(jnp.zeros(0, bool) if value is None else value.astype(unit.dtype)[None] for value in parameters),
         **settings,
     )
 
 
 def omp(
-    dictionary: Array, signals: Array, mask: Array | None, max_residual: Array, sparsity: int, **flags: bool
+    dictionary: Array, signals: Array, mask: Array | None, max_residual: Array, sparsity: int, **options: Any
 ) -> tuple[Array, Array, Array]:
     """The status, indices and values."""
     results = [((sparsity,), jnp.dtype(jnp.int32)), ((sparsity,), dictionary.dtype)]
     # A few signals need only a few of the Gram matrix's rows.
     use_gram = 8 * len(signals) * sparsity > len(dictionary)
-    return _code("omp", results, dictionary, signals, mask, max_residual, use_gram=use_gram, **flags)
+    return _code("omp", results, dictionary, signals, mask, max_residual, use_gram=use_gram, **options)
 
 
 def lasso(

@@ -61,14 +61,15 @@ class LISTA(eqx.Module):
         curvature = gram_bound(dictionary)
         self.decoders = jnp.stack([dictionary] * steps)
         self.encoders = self.decoders / curvature
-        log_threshold = jnp.log(as_setting("l1", l1, positive=True) / curvature)
+        log_threshold = jnp.log(as_setting("l1", l1, positive=True).astype(curvature.dtype) / curvature)
         self.log_thresholds = jnp.full((steps, len(dictionary)), log_threshold, curvature.dtype)
 
     def __call__(self, X: Data) -> Inexact[Array, "... atoms"]:
         """The dense codes of `X`, `(..., features)`."""
         signals = as_inexact("X", as_signals("X", X, self.decoders[0]))
         rows = signals.reshape(-1, signals.shape[-1])
-        return self.unroll(rows, lambda fits: rows - fits).reshape(*signals.shape[:-1], -1)
+        with jax.numpy_dtype_promotion("standard"):  # The parameters and the signals may differ in precision.
+            return self.unroll(rows, lambda fits: rows - fits).reshape(*signals.shape[:-1], -1)
 
     def decode(self, codes: Inexact[Array, "... atoms"]) -> Inexact[Array, "... features"]:
         """The signals that the codes stand for."""

@@ -51,7 +51,8 @@ def sense_blocks(
     shape = as_shape("block_shape", block_shape)
     blocks = patches.extract(as_inexact("signal", signal), shape, stride=shape)
     matrix = _checked_sensing(sensing, blocks.shape[1:])
-    return matmul(blocks.reshape(len(blocks), -1), as_inexact("sensing", matrix).T)
+    dtype = working_dtype(blocks, matrix)
+    return matmul(blocks.reshape(len(blocks), -1).astype(dtype), matrix.astype(dtype).T)
 
 
 def recover_blocks(

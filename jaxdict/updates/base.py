@@ -54,7 +54,7 @@ class UpdateRule(eqx.Module):
     def restart(
         self, memory: Any, dictionary: Inexact[Array, "atoms features"], replaced: Bool[Array, " atoms"]
     ) -> Any:
-        """The memory once some atoms have been replaced. Override this, and not `forget`, if that needs the new atoms."""
+        """The memory once some atoms are replaced. Override this, and not `forget`, if it needs the new atoms."""
         return self.forget(memory, replaced)
 
     def constrain(self, atoms: Inexact[Array, "n features"]) -> Inexact[Array, "n features"]:

@@ -186,7 +186,7 @@ def _sweep(
 
         def read(number: Array | int, residuals: Array) -> tuple[Array, _Users]:
             entries = lax.dynamic_slice_in_dim(order, start + number * block, block)
-            inside = (start + number * block + jnp.arange(block) < end)[:, None]
+            inside = (start + number * block + jnp.arange(block, dtype=jnp.int32) < end)[:, None]
             rows = entries // slots
             shares, lacking = (
                 times(gather(values.ravel(), entries)[:, None], inside),

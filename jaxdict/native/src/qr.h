@@ -13,6 +13,7 @@ inline void add_scaled(Doubles& to, double factor, const Doubles& from) {
 class QR {
  public:
   void clear() { size_ = 0; }
+  const Doubles& direction(Index i) const { return basis_[i]; }
 
   // Takes the part in the span out of `vector`. The second pass takes out the first's rounding.
   void split(Doubles& vector, Doubles& coordinates) const {

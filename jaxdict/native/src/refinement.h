@@ -48,6 +48,7 @@ class Refinement {
   void start(const Index* atoms, const T* values, Index size) {
     support_.clear();
     qr_.clear();
+    measured_ = 0;
     for (Index i = 0; i < size; ++i) {
       if (values[i] != 0 && project(atoms[i])) append({atoms[i], values[i] > 0 ? 1.0 : -1.0, values[i]});
     }
@@ -126,13 +127,30 @@ class Refinement {
     Index best = std::max_element(scores_.begin(), scores_.end()) - scores_.begin();
     if (!(scores_[best] > 0)) return -1;
     if (!goal_.lasso && scores_[best] > 0.99 * norm(dual_)) return nearest_in_angle();
-    // Lowering each correlation by its error gives a tie to the atom furthest from the span.
+    return goal_.order_recursive ? greatest_fall(best) : best;
+  }
+
+  // The atom that lowers the residual most, or else `best`.
+  Index greatest_fall(Index best) {
+    const Index atoms = signal_->atoms;
+    if (measured_ == 0) {
+      distances_.resize(atoms);
+      for (Index k = 0; k < atoms; ++k) {
+        rest_.assign(signal_->features, 0);
+        add_atom(rest_, k, 1);
+        distances_[k] = dot(rest_, rest_);
+      }
+    }
+    for (; measured_ < Index(support_.size()); ++measured_) {
+      for (Index k = 0; k < atoms; ++k) distances_[k] -= std::pow(stretch(k) * product(k, qr_.direction(measured_)), 2);
+    }
+    const double error = 8 * kEps * norm(dual_);  // Taking it off gives a tie to the atom furthest from the span.
     double highest = 0;
-    for (Index k = 0; goal_.order_recursive && k < signal_->atoms; ++k) {
-      const double score = scores_[k] - 8 * kEps * norm(dual_);
-      if (!(score > 0)) continue;
-      project(k);
-      if (const double distance = norm(rest_); distance > 32 * kEps && score > highest * distance) highest = score / distance, best = k;
+    for (Index k = 0; k < atoms; ++k) {
+      if (!(scores_[k] > error)) continue;
+      if (distances_[k] < 1e-12) project(k), distances_[k] = dot(rest_, rest_);  // Cancellation has left few digits.
+      const double distance = std::sqrt(distances_[k]), score = scores_[k] - error;
+      if (distance > 32 * kEps && score > highest * distance) highest = score / distance, best = k;
     }
     return best;
   }
@@ -184,6 +202,7 @@ class Refinement {
     if (blocking < 0) return;
     support_.erase(support_.begin() + blocking);
     qr_.remove(blocking);
+    measured_ = 0;
     if (!(goal_.l2 > 0)) return;
     qr_.erase_feature(signal_->features + blocking);
     dual_.erase(dual_.begin() + signal_->features + blocking);
@@ -301,4 +320,6 @@ class Refinement {
   // The residual, carried from step to step. One computed afresh would bury a small penalty in rounding.
   Doubles dual_;
   Doubles residual_, rest_, coordinates_, change_, excess_, correlations_, scores_;
+  Doubles distances_;  // Squared, of each atom from the span of the first `measured_` directions.
+  Index measured_ = 0;
 };

@@ -149,6 +149,10 @@ void for_each_signal(const CodingTask<T>& task, Queue& queue, Solver (&solvers)[
       multiply_panels<kTile>(entries.data(), rows, panels, features, width, correlations.data());
       if (task.mask) {
         multiply_panels<kTile, true>(observed.data(), rows, panels, features, width, stretch.data());
+        for (Index row = 0; task.allowed && row < rows; ++row) {
+          const std::uint8_t* allowed = task.allowed[group[row].item];
+          for (Index k = 0; k < task.atoms; ++k) stretch[row * width + k] *= T(allowed[k]);
+        }
         for (Index k = 0; k < rows * width; ++k) {
           // What is left of an atom that lies in the missing entries is rounding error.
           stretch[k] = T(stretch[k] > kEpsilon<T> * kEpsilon<T>) / std::sqrt(stretch[k] + std::numeric_limits<T>::min());

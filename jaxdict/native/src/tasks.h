@@ -25,6 +25,7 @@ struct CodingTask {
   Operand<const T> gram;                // atoms × width; optional.
   Operand<const T> signals;
   Operand<const std::uint8_t> mask;  // Optional.
+  Operand<const std::uint8_t> allowed;  // The atoms that each signal may use. Optional, and only with a mask.
   Operand<std::int32_t> status;
 
   Index grain() const { return count < 16 * kGroup ? kTile : width * features > 1 << 14 ? kGroup : 2 * kGroup; }
@@ -44,6 +45,8 @@ struct CodingTask {
     gram = items.optional<const T>(buffers.argument(), {atoms, width});
     signals = items.view<const T>(buffers.argument(), {features});
     mask = items.optional<const std::uint8_t>(buffers.argument(), {features});
+    allowed = items.optional<const std::uint8_t>(buffers.argument(), {atoms});
+    require(mask || !allowed, "a choice of atoms needs a mask");
     status = items.view<std::int32_t>(status_buffer, {});
     return items;
   }
