@@ -27,6 +27,16 @@ def with_columns(name: str, value: Any, columns: list[Any] | None, strict: bool 
     return value
 
 
+def with_mask_by_columns(
+    name: str, value: Any, mask: Any, columns: list[Any] | None, strict: bool = False
+) -> tuple[Any, Any]:
+    """`with_columns`, and its mask. One with no names goes with the frame by position, and so moves with its columns."""
+    own, ordered = column_names(value), with_columns(name, value, columns, strict)
+    if own and ordered is not value and column_names(mask) is None and np.shape(mask)[-1:] == (len(own),):
+        mask = np.asarray(mask)[..., [own.index(column) for column in ordered.columns]]
+    return ordered, mask
+
+
 def to_numpy(name: str, value: Any) -> np.ndarray:
     """In a frame, missing values become NaN and booleans 0 or 1."""
     if is_sparse(value):

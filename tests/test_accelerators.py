@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import KEY, close, normal, planted, random_mask, slow
+from helpers import KEY, close, normal, planted, quick, random_mask, slow
 
 import jaxdict as jd
 from jaxdict import chunks
@@ -84,14 +84,14 @@ def check_lowering(function):
         assert not re.search(r"callback|jaxdict_\w+\(|lapack|stablehlo\.(send|recv|outfeed)", text)
 
 
-@pytest.mark.parametrize("name", DIFFERENTIABLE)
+@pytest.mark.parametrize("name", quick(DIFFERENTIABLE, "omp", "lasso", "bayes", "fddl"))
 def test_functions_and_their_derivatives(name):
     function = jax.jit(DIFFERENTIABLE[name])
     gradient = jax.grad(lambda D, X: sum(leaf.sum() for leaf in jax.tree.leaves(function(D, X))), (0, 1))
     check_lowering(lambda D, X: (function(D, X), gradient(D, X)))
 
 
-@pytest.mark.parametrize("name", OTHERS)
+@pytest.mark.parametrize("name", quick(OTHERS, "ksvd", "denoise", "metrics"))
 def test_other_functions(name):
     check_lowering(OTHERS[name])
 

@@ -94,7 +94,9 @@ def test_a_mask_is_the_problem_on_the_observed_entries(make, path):
     holed = np.where(mask, X, np.nan)
     holed[1, mask[1].argmax()] = np.nan
     codes = jd.encode(make(), D, holed, mask)
-    close(codes.dense()[2:], dense(make(), D * mask[2], np.vstack([0 * X[:2], X[2:] * mask[2]]))[2:], 1e-3)
+    # Zeros serve as well as cutting the entries out, and compile nothing new, unless the coder counts its entries.
+    cut = (lambda rows: rows[:, mask[2]]) if isinstance(make(), jd.SparseBayes) else (lambda rows: rows * mask[2])
+    close(codes.dense()[2:], dense(make(), cut(D), cut(np.vstack([0 * X[:2], X[2:]])))[2:], 1e-3)
     assert not np.any(codes.values[:2])
     assert codes.status[:2].tolist() == [jd.Status.OK, jd.Status.NON_FINITE]
 

@@ -129,7 +129,7 @@ def test_grad_vmap_and_chunks_compose(name):
 @pytest.mark.parametrize(
     ("coder", "rule", "masked"),
     [
-        ("omp", jd.KSVD(), True),
+        slow("omp", jd.KSVD(), True),
         slow("omp", jd.KSVD(exact=True), False),
         slow("omp", jd.MOD(), True),
         slow("lasso", jd.MOD(), False),

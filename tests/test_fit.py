@@ -3,7 +3,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import KEY, close, planted, run_python
+from helpers import KEY, close, planted, run_python, slow
 
 import jaxdict as jd
 from jaxdict.shuffle import shuffled
@@ -24,7 +24,7 @@ class Tally(jd.UpdateRule):
         return jnp.concatenate([memory[1:], seen[None]]), dictionary
 
 
-@pytest.mark.parametrize("options", [{}, {"batch_size": 64, "validation": X[:50], "validate_every": 4}])
+@pytest.mark.parametrize("options", [slow({}), {"batch_size": 64, "validation": X[:50], "validate_every": 4}])
 def test_13_steps_then_17_equal_30(options):
     whole, history = jd.fit(LEARNER, START, X, key=KEY, steps=30, **options)
     part, first = jd.fit(LEARNER, START, X, key=KEY, steps=13, **options)
@@ -84,7 +84,7 @@ X, learner = np.random.default_rng(0).normal(size=(2000, 16)), jd.Alternating(jd
 for _ in range(3):
     state, _ = jd.fit(learner, learner.init(X[:24]), X, key=jax.random.key(0), steps=50, progress=True)
     codes = [jd.encode(learner.coder, state.dictionary, X) for _ in range(40)]
-print(jax.block_until_ready(codes)[-1].nonzeros().mean())
+print(jax.block_until_ready(codes)[-1].nonzeros().min())
 """
 
 

@@ -71,6 +71,7 @@ def test_rounding_does_not_build_up_over_long_searches(path, name):
     assert np.all(codes.status == jd.Status.OK)
 
 
+@pytest.mark.slow_in_jax
 def test_float32_reaches_its_stated_gap_on_ordinary_data(path):
     D, X = unit(normal(0, 128, 32)), unit(normal(1, 600, 32))
     assert relative_gaps(D, X, jd.encode(jd.Lasso(0.1), D, X).values, 0.1).max() < 1e-5

@@ -116,7 +116,9 @@ def test_signs_do_not_cancel(learner):
 
 
 @pytest.mark.parametrize(
-    ("learner", "path"), [*ON_PATHS[:5], slow("ksvd", "jax"), slow("block-descent", "jax")], indirect=True
+    ("learner", "path"),
+    [("ksvd", "native"), ("block-descent", "native"), *(slow(name, "jax") for name in RULES)],
+    indirect=True,
 )
 def test_vmap_equals_a_loop(learner, path):
     starts = np.stack([START, TRUTH])

@@ -23,7 +23,8 @@ def test_each_view_learns_alone_and_samples_use_the_views_they_have():
     present = np.array([[True, True], [True, False], [False, True]] * 20)
     holed = [np.where(has[:, None], test, np.nan) for has, test in zip(present.T, TESTS, strict=True)]
     errors = [
-        has[:, None] * FDDL.class_errors(view, test) for has, view, test in zip(present.T, alone, TESTS, strict=True)
+        has[:, None] * np.asarray(FDDL.class_errors(view, test))
+        for has, view, test in zip(present.T, alone, TESTS, strict=True)
     ]
     close(multi.class_errors(state, holed, present), errors[0] + errors[1], 1e-3)
     close(multi.class_errors(state, holed, present, weights=[1, 3]), errors[0] + 3 * errors[1], 1e-3)

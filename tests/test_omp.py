@@ -45,6 +45,7 @@ def test_masked_atoms_are_compared_by_their_observed_norms(path):
     close(codes.dense(), [4, 0])
 
 
+@pytest.mark.slow_in_jax
 @pytest.mark.parametrize(("count", "sparsity"), [(50, 20), slow(2048, 5)])
 def test_matches_scikit_learn(path, x64, count, sparsity):
     D, X = unit(normal(0, 100, 37, dtype=float)), normal(1, count, 37, dtype=float)

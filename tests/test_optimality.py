@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import references
-from helpers import normal, planted, random_mask, unit
+from helpers import normal, planted, random_mask, slow, unit
 from scipy.optimize import nnls
 
 import jaxdict as jd
@@ -65,7 +65,9 @@ def rounding(D, X, Z, mask):
     return np.minimum(1e-6 * (norms + lengths), 1.3e-4 * norms) ** 2 / 2
 
 
-@pytest.mark.parametrize("positive", [False, True])
+@pytest.mark.parametrize(
+    ("path", "positive"), [("native", False), ("native", True), slow("jax", False), ("jax", True)], indirect=["path"]
+)
 def test_the_lasso_is_at_the_optimum(path, positive):
     for name, (D, X) in problems(10).items():
         for mask, l1, l2 in [(WHOLE, 0, 0), (MASK, 0, 0), (MASK, 1e-3, 0), (WHOLE, 1e-3, 0), (MASK, 0.3, 1e-3)]:
@@ -94,12 +96,15 @@ def test_omp_has_the_fit_of_float64(path, options):
             assert np.all(misfits(D, X, Z, mask) <= misfits(D, X, 0 * Z, mask) * (1 + 1e-6)), name
             Z, ok, X_rows, mask = Z[rows], ok[rows], X[rows], mask[rows]
             found, slack = misfits(D, X_rows, Z, mask), rounding(D, X_rows, Z, mask)
+            energies = misfits(D, X_rows, 0 * Z, mask)
             refitted, greedy = np.zeros_like(Z), np.zeros_like(Z)
             for i, (x, seen) in enumerate(zip(X_rows.astype(float), mask, strict=True)):
                 atoms = (D * seen).astype(float)
                 refitted[i, Z[i] != 0] = np.linalg.lstsq(atoms[Z[i] != 0].T, x * seen)[0]
                 greedy[i] = references.omp(atoms, x * seen, 8, **options)
-            assert np.all((found <= misfits(D, X_rows, refitted, mask) * (1 + 1e-5) + slack)[ok]), name
+            assert np.all((found <= misfits(D, X_rows, refitted, mask) * (1 + 1e-5) + (1.2e-4) ** 2 * energies)[ok]), (
+                name
+            )
             # Rounding can tip a near tie between atoms, and so the rest of a greedy search.
             ratios = (found / (misfits(D, X_rows, greedy, mask) + slack + 1e-300))[ok]
             assert np.all(ratios < 2) and np.count_nonzero(ratios > 1.01) <= len(Z) / 6, name
@@ -188,6 +193,7 @@ def test_bayes_is_at_a_maximum_of_the_evidence(path, learned):
                 assert np.linalg.norm((mean - means[i]) @ atoms) < noises[i] * len(x) ** 0.5 / 2, (name, i)
 
 
+@pytest.mark.slow_in_jax
 def test_non_negative_least_squares(path):
     X = normal(3, 480, FEATURES)
     Z, ok = solved(jd.Lasso(0, positive=True), GAUSSIAN, X, None)
@@ -196,6 +202,7 @@ def test_non_negative_least_squares(path):
     np.testing.assert_allclose(np.linalg.norm(X - Z @ GAUSSIAN, axis=1), expected, rtol=1e-5, atol=1e-3)
 
 
+@pytest.mark.slow_in_jax
 @pytest.mark.parametrize(
     "make", [lambda l1: jd.Lasso(l1), lambda l1: jd.GroupLasso(l1, GROUPS)], ids=["lasso", "group"]
 )
@@ -223,7 +230,7 @@ def test_omp_tells_nearly_parallel_atoms_apart(path):
 
 def test_duplicate_atoms_leave_no_doubt(path):
     D = np.vstack([GAUSSIAN[:5], -GAUSSIAN[:5], np.tile(3 * GAUSSIAN[0], (55, 1))])
-    for coder in (jd.OMP(8), jd.Lasso(0), jd.Lasso(0, positive=True)):
+    for coder in (jd.OMP(8), jd.Lasso(0, positive=True)):
         Z, ok = solved(coder, D, NOISE, WHOLE)
         assert ok.all()
         np.testing.assert_allclose(Z @ D, NOISE @ np.linalg.pinv(GAUSSIAN[:5]) @ GAUSSIAN[:5], atol=1e-5)

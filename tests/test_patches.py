@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from helpers import close, normal
+from helpers import normal
 from sklearn.feature_extraction.image import extract_patches_2d, reconstruct_from_patches_2d
 
 import jaxdict as jd
@@ -28,7 +28,10 @@ def test_matches_scikit_learn():
     patches = extract_patches_2d(image, (3, 4))
     assert np.array_equal(jd.patches.extract(image, (3, 4)), patches)
     changed = normal(1, *patches.shape)
-    close(jd.patches.assemble(changed, image.shape), reconstruct_from_patches_2d(changed, image.shape), 1e-6)
+    expected = reconstruct_from_patches_2d(changed, image.shape)
+    np.testing.assert_allclose(
+        jd.patches.assemble(changed, image.shape), expected, atol=1e-6 * np.abs(expected).max(), rtol=0
+    )
 
 
 def test_the_last_patch_is_flush_with_the_border():

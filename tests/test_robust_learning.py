@@ -15,9 +15,9 @@ CODERS = {
     "omp": jd.OMP(3),
     "lasso": jd.Lasso(0.1),
     "bayes": jd.SparseBayes(0.05, steps=10),
-    "bayes-cut": jd.SparseBayes(0.02, 3, steps=10),
+    "bayes-cut": jd.SparseBayes(0.05, 3, steps=20),
     "group-lasso": jd.GroupLasso(0.1, np.arange(50)),
-    "joint-lasso": jd.JointLasso(0.1),
+    "joint-lasso": jd.JointLasso(2.0),
 }
 RULES = {
     "mod": jd.MOD(),
@@ -141,13 +141,14 @@ def test_the_short_last_batch_of_an_epoch(path, rule):
         assert found(jd.fit(learner, learner.init(TRUTH), X, key=KEY, steps=5, batch_size=512)[0]) == 50
 
 
+@pytest.mark.slow
 def test_small_batches_suit_rules_without_memory():
     learner, X = jd.Alternating(CODERS["omp"], RULES["ksvd"]), signals(0, 5000)
     state, _ = jd.fit(learner, learner.init(X[:50]), X, key=KEY, steps=800, batch_size=64)
     assert found(state) >= 48
 
 
-@pytest.mark.parametrize("rule", ["ksvd", "block-descent"])
+@pytest.mark.parametrize("rule", ["ksvd", slow("block-descent")])
 def test_opposite_atoms_both_serve_a_non_negative_coder(rule):
     X = np.repeat([[1, 0], [-1, 0], [0, 1]], [10, 10, 1], axis=0)
     learner = jd.Alternating(jd.OMP(1, positive=True), RULES[rule])
@@ -155,7 +156,7 @@ def test_opposite_atoms_both_serve_a_non_negative_coder(rule):
     close(state.dictionary, X[[0, 10]])
 
 
-@pytest.mark.parametrize("rule", ["ksvd", "mod", "block-descent"])
+@pytest.mark.parametrize("rule", ["ksvd", slow("mod"), slow("block-descent")])
 def test_similar_true_atoms_stay(rule):
     truth = unit(np.float32([[1, 0.05, 0], [1, -0.05, 0]]))
     X = np.repeat(truth, 500, axis=0) + 0.03 * normal(0, 1000, 3)

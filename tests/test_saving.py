@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import KEY, planted
+from helpers import KEY, planted, slow
 
 import jaxdict as jd
 
@@ -21,7 +21,7 @@ def saved(tmp_path):
     return tmp_path / "state"
 
 
-@pytest.mark.parametrize("rule", [jd.MOD(), jd.BlockDescent(), jd.Gradient(optax.adam(0.1))])
+@pytest.mark.parametrize("rule", [slow(jd.MOD()), jd.BlockDescent(), slow(jd.Gradient(optax.adam(0.1)))])
 def test_a_state_comes_back_whole_and_numpy_can_read_it(tmp_path, rule):
     learner = jd.Alternating(jd.OMP(1), rule)
     state, _ = learner.step(learner.init(D), X * np.complex64(1 + 1j), key=KEY)

@@ -55,6 +55,7 @@ def test_ksvd_keeps_shrunk_codes_and_so_descends(path, masked):
     assert np.diff(jd.fit(learner, learner.init(D), X, key=KEY, steps=20, mask=mask)[1].loss).max() < 1e-7
 
 
+@pytest.mark.slow
 def test_masked_ksvd_is_the_same_on_both_paths(kernels):
     mask = random_mask(2, (600, 9))
     with jd.native.disabled():
@@ -115,7 +116,7 @@ def test_block_descent_is_not_misled_by_rescaled_or_replaced_atoms():
     D, _, X = planted(0, dtype=float)
     learner = jd.Alternating(jd.OMP(3), jd.BlockDescent())
     state, _ = learner.step(learner.init(D), X, key=KEY)
-    stretched = dataclasses.replace(state, dictionary=state.dictionary * np.arange(1, 25)[:, None])
+    stretched = dataclasses.replace(state, dictionary=state.dictionary * np.arange(1.0, 25)[:, None])
     close(learner.step(stretched, X, key=KEY)[0].dictionary, learner.step(state, X, key=KEY)[0].dictionary, 1e-9)
 
     memory = learner.update.forget(state.memory, np.arange(24) == 3)
@@ -134,6 +135,7 @@ def test_gradient_follows_autodiff(usual_promotion, dtype):
     close(updated, unit(D - 0.7 * np.conj(jax.grad(loss)(D))), 1e-9)
 
 
+@pytest.mark.slow
 def test_adam_learns_and_forgets():
     truth, _, X = planted(0, n=400, atoms=12, features=10, sparsity=2, noise=0.02)
     learner = jd.Alternating(jd.OMP(2), jd.Gradient(optax.adam(0.03)))

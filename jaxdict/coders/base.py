@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Inexact
 
 from ..checks import Data, as_mask, as_matrix, as_signals, require_instance, working_dtype
 from ..codes import Codes, Status
-from ..frames import column_names, with_columns
+from ..frames import column_names, with_mask_by_columns
 from ..memory import aligned
 from ..sharding import Layout, by_rows
 
@@ -66,7 +66,7 @@ def encode(coder: Coder, D: Data, X: Data, mask: Data | None = None) -> Codes:
 
 def checked_problem(D: Data, X: Data, mask: Data | None) -> tuple[Array, Array, Array | None]:
     dictionary = as_matrix("D", D, "atoms")
-    X = with_columns("X", X, column_names(D))
+    X, mask = with_mask_by_columns("X", X, mask, column_names(D))
     signals = as_signals("X", X, dictionary)
     return dictionary, signals, as_mask(mask, signals.shape, of=X)
 

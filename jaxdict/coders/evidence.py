@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Float, Inexact
 
 from ..chunks import anywhere
 from ..linalg import abs_squared, divide_or_zero, epsilon, sqrt_or_zero, squared_norm, times
+from .accuracy import MAX_GROWTH
 from .problem import Problem
 from .whitening import noise_floors, whiten
 
@@ -32,7 +33,7 @@ class _Belief(NamedTuple):
     means: Inexact[Array, "n atoms"]  # γ q
     precisions: Float[Array, "n atoms"]  # s
     ratios: Float[Array, "n atoms"]  # |q|² / s
-    misfit: Float[Array, " n"]
+    residuals: Inexact[Array, "n features"]  # σ² x C⁻¹
     cost: Float[Array, " n"]
 
     @property
@@ -66,7 +67,7 @@ def _infer(problem: Problem, priors: Array, noise: Array) -> _Belief:
     residuals = white.residuals(effective_noise)
     cost = squared_norm(white.signals) + white.log_determinant
     means = times(qualities, priors)
-    return _Belief(priors, noise, effective_noise, means, precisions, ratios, squared_norm(residuals), cost)
+    return _Belief(priors, noise, effective_noise, means, precisions, ratios, residuals, cost)
 
 
 def _next_priors(belief: _Belief, fixed_point: bool, prune: Array) -> Array:
@@ -80,12 +81,12 @@ def _next_priors(belief: _Belief, fixed_point: bool, prune: Array) -> Array:
 
 def _next_noise(belief: _Belief, size: Array, least: Array, fixed_point: bool) -> tuple[Array, Array]:
     """The new noise variance, and how far the log evidence could rise by changing it."""
-    determined = belief.shares.sum(1)
+    determined, misfit = belief.shares.sum(1), squared_norm(belief.residuals)
     freedom = jnp.maximum(size - determined, 1e-3)
     # While a few atoms explain the signal, a low estimate is the truth, and holding it up would hide small atoms.
     least = jnp.where(3 * determined > size, jnp.minimum(least, belief.noise), 0)
-    best = jnp.maximum(belief.misfit / freedom, least)
-    by_em = jnp.maximum(divide_or_zero(belief.misfit + belief.effective_noise * determined, size), least)
+    best = jnp.maximum(misfit / freedom, least)
+    by_em = jnp.maximum(divide_or_zero(misfit + belief.effective_noise * determined, size), least)
     held_by_rounding = (best <= belief.effective_noise) & (belief.noise < belief.effective_noise)
     gain = jnp.where(held_by_rounding, 0, freedom * _gain(best / belief.effective_noise))
     return best if fixed_point else by_em, gain
@@ -145,7 +146,7 @@ def maximise_evidence(
 
     # The first step only infers from the start.
     zeros = jnp.zeros_like(priors)
-    blank = _Belief(priors, noise, noise, zeros.astype(signals.dtype), zeros, zeros, energy, energy)
+    blank = _Belief(priors, noise, noise, zeros.astype(signals.dtype), zeros, zeros, signals, energy)
     progress = _Progress(blank, priors, noise, jnp.zeros_like(problem.finite))
     if differentiable:
 
@@ -162,9 +163,13 @@ def maximise_evidence(
         )[1]
 
     belief = progress.belief
+    error = squared_norm(problem.residuals(belief.means) - belief.residuals)
+    accurate = error <= jnp.maximum(belief.effective_noise * size / 16, (8 * MAX_GROWTH * epsilon(size)) ** 2 * energy)
     # A noise under the data's own rounding is the noiseless limit. A little above that, it cannot be resolved.
     unresolved = (2 * belief.noise < belief.effective_noise) & (belief.noise * size > epsilon(size) ** 2 / 16 * energy)
-    codes = problem.codes(belief.means, None, progress.converged & ~(unresolved & (settings.noise_std is not None)))
+    codes = problem.codes(
+        belief.means, None, progress.converged & accurate & ~(unresolved & (settings.noise_std is not None))
+    )
     cost, log_scale = belief.cost, 2 * jnp.log(problem.scale)
     if jnp.iscomplexobj(signals):
         evidence = -(cost + size * (jnp.log(jnp.pi) + log_scale))

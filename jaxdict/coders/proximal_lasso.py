@@ -8,7 +8,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Inexact, Int
 
 from ..chunks import anywhere
-from ..linalg import abs_squared, divide_or_zero, epsilon, matmul, norm
+from ..linalg import divide_or_zero, epsilon, matmul, norm
 from ..proximal import Descent, gram_bound
 from ..sharding import vary_like
 from .accuracy import rounding_error
@@ -102,6 +102,7 @@ def _excess_gap(problem: Problem, penalty: Penalty, state: _Progress) -> tuple[A
     noise = noise if problem.stretch is None else noise * problem.stretch
     noise += 2 * epsilon(values) * penalty.l2 * jnp.abs(values)
     gap, objective = duality_gap(problem, penalty, values, problem.residuals(values), duals, noise)
-    rounding = rounding_error(norm(problem.signals), jnp.abs(values).sum(1))[:, None]
-    excused = penalty.total(8 * abs_squared(rounding) + norm(duals)[:, None] * rounding)
+    norms = norm(problem.signals)
+    in_residuals, in_gap = rounding_error(norms, norm(values)), rounding_error(norms, jnp.abs(values).sum(1))
+    excused = penalty.total(((4 * in_residuals) ** 2 / 2 + norm(duals) * in_gap)[:, None])
     return jnp.minimum(gap, objective) - excused, objective

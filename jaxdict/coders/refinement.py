@@ -211,7 +211,7 @@ class _Solver(NamedTuple):
         scores = pulls if self.goal.l1 is None else pulls - self.goal.l1
         if self.rules.order_recursive:
             # Lowering each correlation by its error gives a tie to the atom furthest from the span.
-            distances, eps = self.distances(search.qr), epsilon(scores)
+            distances, eps = self.project_all(search.qr)[1], epsilon(scores)
             falls = divide_or_zero(scores - 8 * eps * norm(search.dual), jnp.where(distances > 32 * eps, distances, 0))
             scores = jnp.where(falls.max() > 0, falls, scores)
         if self.goal.l1 is None:
@@ -262,9 +262,13 @@ class _Solver(NamedTuple):
         duplicate = jnp.abs(self.correlate(chosen)).max(0) > 1 - 8 * eps
         free = True if self.goal.l1 is None else self.goal.l1 < 32 * eps * size
         correlations = jnp.abs(self.correlate(search.dual))
-        suspects = free & ~duplicate & (correlations > 1e-12 * size) & (correlations < 32 * eps * size)
-        near = lax.cond(anywhere(suspects), lambda: self.distances(search.qr) < 32 * eps, lambda: suspects)
-        return (suspects & near).any()
+        suspects = free & ~duplicate & (correlations > 1e-12 * size) & (correlations < 1e4 * eps * size)
+
+        def nearly_in_span() -> Array:
+            coordinates, distances = self.project_all(search.qr)
+            return distances < 16 * eps * (1 + jnp.abs(matmul(coordinates, search.qr.inverse)).sum(1))
+
+        return (suspects & lax.cond(anywhere(suspects), nearly_in_span, lambda: suspects)).any()
 
     def atoms(self, indices: Int[Array, " k"], slots: Bool[Array, "k slots"] | None) -> Inexact[Array, "k width"]:
         """Some atoms as the signal sees them, each with its l2 penalty at the feature of its slot."""
@@ -282,11 +286,11 @@ class _Solver(NamedTuple):
         products = matmul(vectors[..., : len(self.signal)], self.unit.conj().T)
         return products if self.stretch is None else times(products, jnp.broadcast_to(self.stretch, products.shape))
 
-    def distances(self, qr: QR) -> Float[Array, " atoms"]:
-        """Of every atom from the span."""
+    def project_all(self, qr: QR) -> tuple[Inexact[Array, "atoms slots"], Float[Array, " atoms"]]:
+        """Every atom's coordinates in the span, and its distance from it."""
         nowhere = jnp.zeros((len(self.unit), len(qr.basis)), bool)
-        distances = norm(qr.split(self.atoms(jnp.arange(len(self.unit)), nowhere))[1])
-        return distances if self.goal.l2 is None else jnp.sqrt(distances**2 + self.goal.l2)
+        coordinates, rest = qr.split(self.atoms(jnp.arange(len(self.unit)), nowhere))
+        return coordinates, jnp.sqrt(squared_norm(rest) + (0 if self.goal.l2 is None else self.goal.l2))
 
     def residual(self, values: Array, indices: Array) -> Inexact[Array, " width"]:
         fit = matmul(values, self.atoms(indices, jnp.eye(len(indices), dtype=bool)))

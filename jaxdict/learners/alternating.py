@@ -16,7 +16,7 @@ from .experience import Experience
 from .upkeep import Record, Upkeep
 from .weighing import code_and_weigh
 
-_PATIENCE = 20  # Signals for each atom that may pass an atom by, unless one batch shows that it is unused.
+_PATIENCE, _ONLINE_PATIENCE = 8, 20  # Signals for each atom that may pass an atom by, before it counts as unused.
 
 
 class AlternatingState(LearnerState):
@@ -93,11 +93,11 @@ class Alternating(Learner[AlternatingState]):
         # The rules' statistics are those of unit atoms, which a caller's own edits may not have kept.
         old = normalise(state.dictionary)[0]
         weighed = code_and_weigh(self.coder, old, batch, state.experience)
-        coded, experience = weighed.batch, state.experience.including(weighed.summary, batch.portion)
+        coded, experience = weighed.batch, weighed.experience
         memory, dictionary = self.update.update(state.memory, old, coded)
         idle, replaced = state.idle, jnp.zeros_like(state.idle, bool)
         if self.upkeep is not None:
-            patience = len(old) * (1 if batch.portion == 1 and not self.update.online else _PATIENCE)
+            patience = len(old) * (_ONLINE_PATIENCE if self.update.online else _PATIENCE)
             idle = jnp.where(weighed.uses > 0, 0, jnp.minimum(idle + weighed.audible, patience))
             energies = experience.usual.shares * jnp.maximum(coded.energy, weighed.usual_energy)
             record = Record(idle >= patience, energies, experience.signals >= patience, weighed.floor)

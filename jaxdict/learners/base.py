@@ -20,7 +20,7 @@ class Batch(eqx.Module):
 
     Attributes:
         present: False in the rows that only pad a batch to its size.
-        portion: The batch's part of the whole data set, or 0 where that is unknown, as in a stream.
+        portion: The batch's part of the whole data set, which is 0 in a stream. None if it is unknown.
     """
 
     signals: Inexact[Array, "n features"]
@@ -28,7 +28,7 @@ class Batch(eqx.Module):
     labels: Int[Array, " n"] | None = None
     present: Bool[Array, " n"] | None = None
     shards: Shards = eqx.field(static=True, default=Shards())
-    portion: float = eqx.field(static=True, default=0.0)
+    portion: float | None = eqx.field(static=True, default=None)
 
 
 def layout_of(data: Any) -> Layout:
@@ -124,10 +124,9 @@ def _step(layout: Layout, learner: Learner[State], state: State, data: Any, key:
     ) -> tuple[State, Info]:
         return take_step(learner, state, on_shards(data, shards), key)
 
+    state = learner.promote(state, data)
     rows = row_leaves(state)
-    return layout.map(local, (False, rows, True, False), (rows, False))(
-        learner, learner.promote(state, data), data, key
-    )
+    return layout.map(local, (False, rows, True, False), (rows, False))(learner, state, data, key)
 
 
 def take_step(learner: Learner[State], state: State, batch: Any, key: PRNGKeyArray) -> tuple[State, Info]:

@@ -1,5 +1,6 @@
 """Turns what a data source yields into checked batches of few sizes."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,29 +8,39 @@ import jax
 import numpy as np
 
 from ..checks import as_array, is_mask_pair
-from ..frames import column_names, is_sparse, with_columns
+from ..frames import column_names, is_sparse, with_mask_by_columns
 from .base import Batch, Learner, State, layout_of
 
 _DEFAULT_BATCH_SIZE, _MIN_PADDED_SIZE = 512, 64
 
 
-def checked_batches(
-    learner: Learner[State], state: State, source: Any, size: int | None, columns: list[Any] | None
-) -> Iterator[Batch]:
-    """Frames are read by the names in `columns`, or else in the first of them."""
+def items_of(source: Any, size: int | None) -> Iterator[Any]:
+    """What the source yields, or a matrix's runs of rows."""
     if is_mask_pair(source):
         raise ValueError("batches is one (signals, mask) pair; pass [(signals, mask)], with a batch_size")
-    if len(getattr(source, "shape", ())) == 2:
-        matrix, rows = source.tocsr() if is_sparse(source) else source, size or _DEFAULT_BATCH_SIZE
-        table = getattr(matrix, "iloc", matrix)
-        source = (table[start : start + rows] for start in range(0, matrix.shape[0], rows))
-    for number, item in enumerate(source):
+    if len(getattr(source, "shape", ())) != 2:
+        return iter(source)
+    matrix, rows = source.tocsr() if is_sparse(source) else source, size or _DEFAULT_BATCH_SIZE
+    table = getattr(matrix, "iloc", matrix)
+    return (table[start : start + rows] for start in range(0, matrix.shape[0], rows))
+
+
+def first_columns(items: Iterator[Any]) -> tuple[list[Any] | None, Iterator[Any]]:
+    """The names of the first item's columns, if it has any, and all the items."""
+    first = list(itertools.islice(items, 1))
+    return column_names(_signals_and_mask("batch 0", first[0])[0]) if first else None, itertools.chain(first, items)
+
+
+def checked_batches(learner: Learner[State], state: State, items: Iterator[Any], size: int | None) -> Iterator[Batch]:
+    """Frames are read by the names of the first one's columns."""
+    columns = None
+    for number, item in enumerate(items):
         name = f"batch {number}"
         signals, mask = _signals_and_mask(name, item)
         if 0 in getattr(signals, "shape", ()):
             continue
         columns = columns or column_names(signals)
-        batch = learner.check(state, with_columns(name, signals, columns, strict=True), mask, None, name)
+        batch = learner.check(state, *with_mask_by_columns(name, signals, mask, columns, strict=True), None, name)
         count = len(batch.signals)
         if layout_of(batch).spec:  # Sharded batches stay where they are.
             if size is not None and count > size:

@@ -53,12 +53,22 @@ class Experience(eqx.Module):
     def _fits(self, batch: Summary) -> Bool[Array, ""]:
         return batch.error <= 1.1 * self.usual.error
 
+    def portion_of(self, batch: Summary) -> Float[Array, ""]:
+        """For a batch of unknown origin: 1 if it is the only one there has ever been, and otherwise 0."""
+        pairs = (
+            (self.usual.count, batch.count),
+            (self.usual.log_peak, batch.log_peak),
+            (self.usual.log_power, batch.log_power),
+        )
+        same = jnp.stack([jnp.isclose(*pair, rtol=1e-5, atol=1e-5) for pair in pairs]).all()
+        return (same & (self.signals > 0)).astype(self.signals.dtype)
+
     def forget(self, replaced: Bool[Array, " atoms"]) -> "Experience":
         return Experience(
             self.signals, dataclasses.replace(self.usual, shares=jnp.where(replaced, 0, self.usual.shares))
         )
 
-    def including(self, batch: Summary, portion: float) -> "Experience":
+    def including(self, batch: Summary, portion: Array | float) -> "Experience":
         """`portion` is the batch's part of the whole data set, or 0 in a stream.
 
         A new data set takes over within a few epochs. In a stream, silence would take hundreds of times

@@ -11,7 +11,7 @@ from jax import lax
 from jaxtyping import Array, PRNGKeyArray
 
 from ..checks import as_count, as_key, require_instance
-from ..frames import column_names, with_columns
+from ..frames import column_names, with_mask_by_columns
 from ..linalg import gather
 from ..progress import report
 from ..sharding import Layout, Shards
@@ -66,7 +66,7 @@ def fit(
         batch_size = as_count("batch_size", batch_size)
         if not learner.takes_minibatches:
             raise ValueError(f"batch_size must be None: {type(learner).__name__} learns from all of X at once")
-    validation = with_columns("validation", validation, column_names(X))
+    validation, validation_mask = with_mask_by_columns("validation", validation, validation_mask, column_names(X))
     watch = Watch.checked(learner, state, validation, validation_mask, validation_labels, validate_every, patience)
     layout = layout_of(data)
     return run_steps(
@@ -87,6 +87,7 @@ def run_steps(
     progress: bool = False,
 ) -> tuple[State, Info]:
     """`fit`, on checked arguments."""
+    state = learner.promote(state, data)
     state_rows, watch_rows = row_leaves(state), watch.row_leaves(layout)
 
     def local(
@@ -114,7 +115,7 @@ def run_steps(
         return lax.scan(scan_step, state, jnp.arange(steps))
 
     sharded = layout.map(local, (False, state_rows, True, watch_rows, False), (state_rows, False))
-    return sharded(learner, learner.promote(state, data), data, watch, key)
+    return sharded(learner, state, data, watch, key)
 
 
 def _minibatch(data: Batch, key: PRNGKeyArray, step: Array, size: int) -> Batch:

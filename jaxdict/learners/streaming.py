@@ -12,9 +12,9 @@ from jaxtyping import PRNGKeyArray
 from tqdm.auto import tqdm
 
 from ..checks import as_count, as_key, require_instance
-from ..frames import column_names
-from .base import Batch, Info, Learner, State, layout_of
-from .batches import checked_batches, padded
+from ..frames import column_names, with_mask_by_columns
+from .base import Batch, Info, Learner, State, layout_of, marked
+from .batches import checked_batches, first_columns, items_of, padded
 from .checkpoints import Checkpoint
 from .fingerprints import digest_batch
 from .fit import run_steps
@@ -59,9 +59,13 @@ def fit_stream(
     key, every = as_key(key), as_count("checkpoint_every", checkpoint_every)
     limit = None if steps is None else as_count("steps", steps, 0)
     size = None if batch_size is None else as_count("batch_size", batch_size)
+    items = items_of(batches, size)
+    if column_names(validation) is not None:  # The atoms' features are in the order of the first batch's columns.
+        columns, items = first_columns(items)
+        validation, validation_mask = with_mask_by_columns("validation", validation, validation_mask, columns)
     watch = Watch.checked(learner, state, validation, validation_mask, None, validate_every, patience)
     watch = jax.tree.map(lambda leaf: jnp.asarray(leaf) if isinstance(leaf, np.ndarray) else leaf, watch)
-    stream = padded(checked_batches(learner, state, batches, size, column_names(validation)))
+    stream = padded(checked_batches(learner, state, items, size))
     saver = None if checkpoint is None else Checkpoint(checkpoint, learner, state, key, watch)
     first_step = int(state.step)
     state, seen = (state, "") if saver is None else saver.resume(stream, limit)
@@ -94,7 +98,7 @@ def fit_stream(
 
 
 def _step(learner: Learner[State], state: State, batch: Batch, watch: Watch, key: PRNGKeyArray) -> tuple[State, Info]:
-    return run_steps(layout_of(batch), learner, state, batch, watch, key, 1)
+    return run_steps(layout_of(batch), learner, state, marked(batch, portion=0.0), watch, key, 1)
 
 
 def _no_history(learner: Learner, state: Any, watch: Watch, key: PRNGKeyArray, already_done: Any) -> Info:

@@ -42,8 +42,8 @@ class Upkeep(eqx.Module):
     """Replaces unused and duplicate atoms with distinct, badly represented signals, when that pays.
 
     It pays when the new atom should lower the error by more than the loss of the old one would raise
-    it, going by its use in earlier batches too. An atom is unused when no code has held it over all
-    the data, or over 20 signals for each atom. Signals that the coder takes for noise never become atoms.
+    it, going by its use in earlier batches too. An atom is unused when no code has held it over 8
+    signals for each atom, or 20 under an online rule. Signals that the coder takes for noise never become atoms.
 
     Args:
         max_cosine: Of two atoms whose |cosine| passes this, the less used one is a duplicate. While no

@@ -23,7 +23,7 @@ class Weighed(NamedTuple):
     """Sizes are in the units of `batch`."""
 
     batch: CodedBatch  # Empty if it is silent.
-    summary: Summary
+    experience: Experience  # With this batch.
     figures: tuple[Array, Array, Array, Array]  # Those of an `Info`.
     uses: Int[Array, " atoms"]
     audible: Int[Array, ""]  # How many signals are above `floor`.
@@ -62,12 +62,12 @@ def code_and_weigh(coder: Coder, dictionary: Array, batch: Batch, experience: Ex
     usual_energy = experience.usual_energy(log_unit)
     factors = influence_factors(loudness, energies, misfits, usual_energy, experience.usual.error, shards)
     weights = factors**2
-    sums = (
+    weighted = (
         (weights * energies).sum(),
         (weights * misfits).sum(),
         sum_by_atom(codes, weights[:, None] * abs_squared(values)),
     )
-    energy, misfit, atom_energies = shards.sum(sums)
+    energy, misfit, atom_energies = shards.sum(weighted)
     summary = Summary(
         jnp.where(audible > 0, size, 0),
         loudness.log_peak,
@@ -77,11 +77,12 @@ def code_and_weigh(coder: Coder, dictionary: Array, batch: Batch, experience: Ex
     )
 
     # A batch is made up to half the usual energy, and to enough uses, as if by signals that the atoms fit exactly.
-    n_atoms, needed = len(dictionary), _USES_IN_WHOLE if batch.portion == 1 else _USES_IN_PART
+    portion = experience.portion_of(summary) if batch.portion is None else batch.portion
+    n_atoms, needed = len(dictionary), jnp.where(portion == 1, _USES_IN_WHOLE, _USES_IN_PART)
     each_use = jnp.maximum(typical(divide_or_zero(atom_energies, uses)), divide_or_zero(misfit, size) / 4)
     inertia = jnp.maximum(2 * (needed - nonzeros / n_atoms) * each_use, (usual_energy / 2 - energy) / n_atoms)
     # Likewise for an atom that this part of the data hardly uses.
-    usual_energies = experience.usual.shares * usual_energy if batch.portion < 1 else 0
+    usual_energies = jnp.where(portion == 1, 0, experience.usual.shares * usual_energy)
     inertia = jnp.maximum(inertia, usual_energies / 4 - atom_energies)
 
     silent = experience.is_silent(summary) & (audible > 0)
@@ -98,4 +99,6 @@ def code_and_weigh(coder: Coder, dictionary: Array, batch: Batch, experience: Ex
         jnp.maximum(inertia, 0),
     )
     figures = loss, error, nonzeros / size, offered - jnp.where(silent, 0, count)
-    return Weighed(coded, summary, figures, uses, jnp.where(heard, audible, 0), floor, usual_energy)
+    return Weighed(
+        coded, experience.including(summary, portion), figures, uses, jnp.where(heard, audible, 0), floor, usual_energy
+    )

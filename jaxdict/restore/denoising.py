@@ -113,7 +113,7 @@ def _learn(
     sample_key, fit_key = jax.random.split(key)
     patches = sample_patches(sample_key, grid, signal, _MAX_BATCHES * _BATCH_SIZE)
     coder = OMP(max(features // 4, 8), noise * (features**0.5 + _LEARNING_MARGIN))
-    learner = Alternating(coder, KSVD(), upkeep=None)  # Upkeep would turn noisy patches into atoms.
+    learner = Alternating(coder, KSVD(), upkeep=None)  # From cosines, upkeep gains nothing for its time.
     batches = -(-len(patches) // _BATCH_SIZE)
     size = len(patches) // batches  # Equal batches: K-SVD would overfit a small last one.
     patches = patches[: batches * size]

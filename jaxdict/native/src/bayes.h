@@ -57,8 +57,12 @@ class Bayes {
     cost += first_.log_determinant() + (rough_ ? second_.log_determinant() : 0);
     *task_.log_evidence[signal.item] = -cost / 2;
     *task_.noise[signal.item] = std::sqrt(noise_) * signal.scale;
-    const bool unresolved = !task_.learns_noise && 2 * noise_ < effective_noise_ && noise_ * size_ > square(kEpsilon<T> / 4) * signal.energy;
-    *task_.status[signal.item] = !finite ? kNonFinite : converged_ && !unresolved ? kOk : kNotConverged;
+    find_defect();
+    const T allowed = std::max(effective_noise_ * size_ / 16, square(8 * kMaxGrowth * kEpsilon<T>) * signal.energy);
+    const bool accurate = dot(residual_.data(), residual_.data(), stride_) <= allowed;
+    const bool unresolved = !task_.learns_noise && 2 * noise_ < effective_noise_ &&
+                            noise_ * size_ > square(kEpsilon<T> / 4) * signal.energy;
+    *task_.status[signal.item] = !finite ? kNonFinite : converged_ && accurate && !unresolved ? kOk : kNotConverged;
   }
 
  private:
@@ -88,7 +92,8 @@ class Bayes {
     for (Index i = 0; i < live_; ++i) {
       const T deviation = std::sqrt(priors_[i]);
       total += priors_[i];
-      for (Index f = 0; f < stride_; f += kLanes<T>) store(scaled_ + i * stride_ + f, deviation * load(rows_ + i * stride_ + f));
+      for (Index f = 0; f < stride_; f += kLanes<T>)
+        store(scaled_ + i * stride_ + f, deviation * load(rows_ + i * stride_ + f));
     }
     const T floor = 4 * kEpsilon<T> * (total + signal_->energy);
     effective_noise_ = std::max(noise_, 8 * kEpsilon<T> * floor);
@@ -113,12 +118,17 @@ class Bayes {
 
   // A step of iterative refinement of `white_`, on the true residual.
   void refine() {
-    find_residual();
-    for (Index f = 0; f < stride_; ++f) residual_[f] = entries_[f] - residual_[f];
-    subtract_rows(residual_.data(), means_.data(), rows_.data(), live_, stride_);
+    find_defect();
     first_.template whiten<1>(residual_, block_);
     second_.template whiten<1>(block_, residual_);
     add_scaled(white_.data(), T(1), residual_.data(), stride_);
+  }
+
+  // Leaves the true residual, less the one that the posterior implies, in `residual_`.
+  void find_defect() {
+    find_residual();
+    for (Index f = 0; f < stride_; ++f) residual_[f] = entries_[f] - residual_[f];
+    subtract_rows(residual_.data(), means_.data(), rows_.data(), live_, stride_);
   }
 
   // What the posterior mean leaves of the signal: the noise variance times C⁻¹x.
@@ -153,7 +163,8 @@ class Bayes {
     if (task_.learns_noise && !(plan_noise() <= tolerance)) return false;
     for (Index i = 0; i < live_; ++i) {
       const T share = shares_[i], ratio = ratios_[i];
-      if (!((unwanted(i) ? (-ratio * share / (1 - share) - std::log1p(-share)) / 2 : gain(ratio)) <= tolerance)) return false;
+      if (!((unwanted(i) ? (-ratio * share / (1 - share) - std::log1p(-share)) / 2 : gain(ratio)) <= tolerance))
+        return false;
     }
     T highest = 1;
     for (Index first = 0; first < dead_; first += kRows) {
@@ -163,7 +174,8 @@ class Bayes {
       if (rough_) second_.template whiten<kRows>(block_, scaled_);
       for (Index i = 0; i < count; ++i) {
         const T* whitened = (rough_ ? scaled_ : block_) + i * stride_;
-        const T precision = dot(whitened, whitened, stride_), ratio = square(dot(whitened, white_.data(), stride_)) / precision;
+        const T precision = dot(whitened, whitened, stride_),
+                ratio = square(dot(whitened, white_.data(), stride_)) / precision;
         if (ratio > highest) highest = ratio, returning_ = first + i, returning_prior_ = (ratio - 1) / precision;
       }
     }
@@ -175,7 +187,8 @@ class Bayes {
     find_residual();
     const T misfit = dot(residual_.data(), residual_.data(), stride_);
     const T freedom = std::max(size_ - determined_, T(1e-3));
-    const T least = 3 * determined_ > size_ ? std::min(least_noise_, noise_) : 0, best = std::max(misfit / freedom, least);
+    const T least = 3 * determined_ > size_ ? std::min(least_noise_, noise_) : 0,
+            best = std::max(misfit / freedom, least);
     next_noise_ = task_.fixed_point ? best : std::max((misfit + effective_noise_ * determined_) / size_, least);
     return best <= effective_noise_ && noise_ < effective_noise_ ? 0 : freedom * gain(best / effective_noise_);
   }

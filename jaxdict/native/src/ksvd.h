@@ -4,8 +4,13 @@ template <class T>
 class KsvdSweep {
  public:
   KsvdSweep(const KsvdTask<T>& task, Index item)
-      : task_(task), features_(task.features), residuals_(task.scratch[item]),
-        mask_(task.mask ? task.mask[item] : nullptr), inertia_(task.inertia[item]), starts_(task.atoms + 2), weights_(features_) {
+      : task_(task),
+        features_(task.features),
+        residuals_(task.scratch[item]),
+        mask_(task.mask ? task.mask[item] : nullptr),
+        inertia_(task.inertia[item]),
+        starts_(task.atoms + 2),
+        weights_(features_) {
     std::copy_n(task.residuals[item], task.signals * features_, residuals_);
     group_users(task.indices[item], task.values[item]);
   }
@@ -44,7 +49,8 @@ class KsvdSweep {
     users_.resize(starts_.back());
     for (Index signal = 0, e = 0; signal < task_.signals; ++signal) {
       for (Index slot = 0; slot < task_.slots; ++slot, ++e) {
-        if (values[e] != 0 && indices[e] >= 0 && indices[e] < atoms) users_[starts_[indices[e] + 1]++] = {signal, values[e]};
+        if (values[e] != 0 && indices[e] >= 0 && indices[e] < atoms)
+          users_[starts_[indices[e] + 1]++] = {signal, values[e]};
       }
     }
   }

@@ -77,7 +77,8 @@ class Lasso {
   Index worst_violator() {
     const T* correlations = signal_->correlations;
     Ranking ranking{thresholds_, {}};
-    for (Index k = 0, width = task_.width; k < width; k += kLanes<T>) ranking.offer(k, load(correlations + k), Vector<T>{});
+    for (Index k = 0, width = task_.width; k < width; k += kLanes<T>)
+      ranking.offer(k, load(correlations + k), Vector<T>{});
     return ranking.best.position(task_.atoms);
   }
 
@@ -147,7 +148,8 @@ class Lasso {
     const Index *atoms = support_.atoms(), size = support_.size();
     if (signal.gram) {
       std::copy_n(initial_.data(), task_.width, signal.correlations);
-      for (Index i = 0; i < size; ++i) add_scaled(signal.correlations, -values_[i], signal.gram_row(atoms[i]), task_.width);
+      for (Index i = 0; i < size; ++i)
+        add_scaled(signal.correlations, -values_[i], signal.gram_row(atoms[i]), task_.width);
     } else {
       signal.correlate(signal.residual(atoms, values_, size), signal.correlations);
     }
@@ -184,7 +186,8 @@ class Lasso {
   T least_penalty() const {
     Vector<T> longest{};
     for (Index k = 0; k < task_.width; k += kLanes<T>) {
-      const Vector<T> inverse = load(signal_->inverse_norms + k) * (signal_->stretch ? load(signal_->stretch + k) : Vector<T>{} + 1);
+      const Vector<T> inverse =
+          load(signal_->inverse_norms + k) * (signal_->stretch ? load(signal_->stretch + k) : Vector<T>{} + 1);
       longest = larger(longest, inverse > 0 ? 1 / inverse : Vector<T>{});
     }
     return l1_ / reduce<Largest>(longest);

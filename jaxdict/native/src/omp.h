@@ -107,7 +107,8 @@ class Omp {
 
   bool others_point_away(T margin) const {
     Index undecided = 0;
-    for (Index k = 0; k < task_.atoms; ++k) undecided += signal_->correlations[k] > -margin && signal_->inverse_norm(k) > 0;
+    for (Index k = 0; k < task_.atoms; ++k)
+      undecided += signal_->correlations[k] > -margin && signal_->inverse_norm(k) > 0;
     return undecided == support_.size();
   }
 
@@ -125,7 +126,8 @@ class Omp {
     const T best = next_ < 0 ? 0 : std::abs(signal_->correlations[next_]);
     if (!(best * best > T(0.998) * signal_->energy)) return false;
     Index rivals = 0;
-    for (Index k = 0; k < task_.atoms; ++k) rivals += std::abs(signal_->correlations[k]) > best * (1 - 16 * kEpsilon<T>);
+    for (Index k = 0; k < task_.atoms; ++k)
+      rivals += std::abs(signal_->correlations[k]) > best * (1 - 16 * kEpsilon<T>);
     return rivals > 1;
   }
 
@@ -143,7 +145,8 @@ class Omp {
 
   // Whether the search is sure to end with an atom that lowers the energy by `fall`.
   bool is_last(T fall) const {
-    return support_.size() + 1 == task_.sparsity || (limit_ > 0 && energy_ - fall + 2 * energy_error() < limit_ * limit_);
+    return support_.size() + 1 == task_.sparsity ||
+           (limit_ > 0 && energy_ - fall + 2 * energy_error() < limit_ * limit_);
   }
 
   // Close calls go to the residual itself.

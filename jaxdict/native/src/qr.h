@@ -38,7 +38,8 @@ class QR {
 
   // From a vector's correlations with the atoms to its coordinates.
   void to_coordinates(Doubles& values) const {
-    for (Index k = 0; k < size_; ++k) values[k] = (values[k] - dot(values.data(), columns_[k].data(), k)) / columns_[k][k];
+    for (Index k = 0; k < size_; ++k)
+      values[k] = (values[k] - dot(values.data(), columns_[k].data(), k)) / columns_[k][k];
   }
 
   // Adds the atom that `split` left as `rest` and `coordinates`.

@@ -19,7 +19,8 @@ class Refinement {
     double least = signal.energy / 2;
     size = 0;
     Outcome outcome = kMoved;
-    for (Index step = 0, restarts = 0; outcome == kMoved && step <= std::min(goal.max_steps, 100 * Index(support_.size() + 1)); ++step) {
+    for (Index step = 0, restarts = 0;
+         outcome == kMoved && step <= std::min(goal.max_steps, 100 * Index(support_.size() + 1)); ++step) {
       const bool blocked = refit();
       if (const double now = objective(); now < least) least = now, write(atoms, values, size);
       if (kEps * code_norm() > signal_norm_ / 100) break;  // Rounding would ruin this code.
@@ -228,13 +229,16 @@ class Refinement {
     for (Index k = 0; k < signal_->atoms; ++k) {
       if (!(l1(k) < 32 * kEps * size)) continue;
       const double correlation = std::abs(stretch(k) * product(k, dual_));
-      if (!(correlation > 1e-12 * size && correlation < 32 * kEps * size)) continue;
+      if (!(correlation > 1e-12 * size && correlation < 1e4 * kEps * size)) continue;
       excess_.assign(signal_->features, 0);
       add_atom(excess_, k, 1);
       bool duplicate = false;
-      for (const Member& member : support_) duplicate |= std::abs(stretch(member.atom) * product(member.atom, excess_)) > 1 - 8 * kEps;
+      for (const Member& member : support_)
+        duplicate |= std::abs(stretch(member.atom) * product(member.atom, excess_)) > 1 - 8 * kEps;
       project(k);
-      if (!duplicate && norm(rest_) < 32 * kEps) return true;
+      double length = 1;
+      for (double coefficient : change_) length += std::abs(coefficient);
+      if (!duplicate && norm(rest_) < 16 * kEps * length) return true;
     }
     return false;
   }
@@ -267,7 +271,8 @@ class Refinement {
   double objective() {
     find_residual();
     double total = dot(residual_, residual_) / 2;
-    for (const Member& member : support_) total += (l1(member.atom) + kEps * kEps / 2 * std::abs(member.value)) * std::abs(member.value);
+    for (const Member& member : support_)
+      total += (l1(member.atom) + kEps * kEps / 2 * std::abs(member.value)) * std::abs(member.value);
     return total;
   }
 
@@ -287,7 +292,8 @@ class Refinement {
   void add_atom(Doubles& to, Index atom, double factor) const {
     const T *entries = unit(atom), *observed = signal_->observed;
     factor *= stretch(atom);
-    for (Index f = 0, features = signal_->features; f < features; ++f) to[f] += factor * (observed ? observed[f] * entries[f] : entries[f]);
+    for (Index f = 0, features = signal_->features; f < features; ++f)
+      to[f] += factor * (observed ? observed[f] * entries[f] : entries[f]);
   }
 
   // Of an unstretched atom with a vector that is 0 where the signal is missing.

@@ -155,12 +155,14 @@ void for_each_signal(const CodingTask<T>& task, Queue& queue, Solver (&solvers)[
         }
         for (Index k = 0; k < rows * width; ++k) {
           // What is left of an atom that lies in the missing entries is rounding error.
-          stretch[k] = T(stretch[k] > kEpsilon<T> * kEpsilon<T>) / std::sqrt(stretch[k] + std::numeric_limits<T>::min());
+          stretch[k] =
+              T(stretch[k] > kEpsilon<T> * kEpsilon<T>) / std::sqrt(stretch[k] + std::numeric_limits<T>::min());
           correlations[k] *= stretch[k];
         }
       }
       const Index together = width <= 512 ? Count : 1;  // Wider ones would push each other out of the cache.
-      for (Index row = 0; row < rows; row += together) solve_in_turns(solvers, group + row, std::min(together, rows - row));
+      for (Index row = 0; row < rows; row += together)
+        solve_in_turns(solvers, group + row, std::min(together, rows - row));
     }
   }
 }
