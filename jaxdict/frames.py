@@ -30,7 +30,7 @@ def with_columns(name: str, value: Any, columns: list[Any] | None, strict: bool 
 def with_mask_by_columns(
     name: str, value: Any, mask: Any, columns: list[Any] | None, strict: bool = False
 ) -> tuple[Any, Any]:
-    """`with_columns`, and its mask. One with no names goes with the frame by position, and so moves with its columns."""
+    """`with_columns`, and its mask. A mask with no names goes by position, and so moves with the columns."""
     own, ordered = column_names(value), with_columns(name, value, columns, strict)
     if own and ordered is not value and column_names(mask) is None and np.shape(mask)[-1:] == (len(own),):
         mask = np.asarray(mask)[..., [own.index(column) for column in ordered.columns]]

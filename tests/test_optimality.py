@@ -61,7 +61,7 @@ def misfits(D, X, Z, mask):
 def rounding(D, X, Z, mask):
     """What rounding these codes to float32 may add to their misfit, up to that of an error of 1.2e-4 of the signal."""
     norms = np.linalg.norm(X * mask, axis=1).astype(float)
-    lengths = np.sqrt(np.sum(np.abs(Z) ** 2 * (mask @ np.abs(D.T).astype(float) ** 2), 1))
+    lengths = np.sum(np.abs(Z) * np.sqrt(mask @ np.abs(D.T).astype(float) ** 2), 1)
     return np.minimum(1e-6 * (norms + lengths), 1.3e-4 * norms) ** 2 / 2
 
 

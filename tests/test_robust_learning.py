@@ -15,9 +15,9 @@ CODERS = {
     "omp": jd.OMP(3),
     "lasso": jd.Lasso(0.1),
     "bayes": jd.SparseBayes(0.05, steps=10),
-    "bayes-cut": jd.SparseBayes(0.05, 3, steps=20),
+    "bayes-cut": jd.SparseBayes(0.05, 5, steps=10),
     "group-lasso": jd.GroupLasso(0.1, np.arange(50)),
-    "joint-lasso": jd.JointLasso(2.0),
+    "joint-lasso": jd.JointLasso(0.01),
 }
 RULES = {
     "mod": jd.MOD(),

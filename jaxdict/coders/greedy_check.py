@@ -7,7 +7,7 @@ from jaxtyping import Array, Bool, Float
 from ..chunks import anywhere
 from ..linalg import epsilon, norm, sqrt_or_zero
 from .accuracy import MAX_GROWTH, correlation_error, rounding_error
-from .problem import Problem
+from .problem import Problem, at_slots
 from .selection import GreedyFit
 
 
@@ -22,7 +22,7 @@ def check_fit(
     # An atom so near the span has no usable distance, and yet may have been the best.
     near = None if fit.distances is None else fit.distances < 800 * eps
 
-    def accurate(misfits: Array) -> Array:
+    def accurate(errors: Array, misfits: Array) -> Array:
         return errors <= jnp.maximum(4 * eps**0.5 * misfits, MAX_GROWTH * eps * norms)
 
     def by_true_residuals() -> tuple[Array, Array]:
@@ -39,11 +39,12 @@ def check_fit(
         blind = ~exact & (best[:, 0] > 0.999) & (jnp.count_nonzero(cosines > best - 16 * eps, axis=1) > 1)
         if near is not None:
             blind |= (near & (jnp.abs(correlations) > 32 * eps * norms[:, None])).any(1)
-        return ended & accurate(misfits) & ~blind, misfits <= limits
+        gradients = norm(jnp.where(fit.values != 0, at_slots(correlations, fit.indices), 0))  # 0 at an exact fit.
+        return ended & accurate(jnp.maximum(errors, gradients / jnp.sqrt(fit.least_pivots)), misfits) & ~blind, misfits <= limits
 
     misfits = sqrt_or_zero(fit.misfits)
     reached, clear = misfits <= limits, (misfits > 0.05 * norms) & (jnp.abs(misfits - limits) > 32 * errors)
-    plain = (norms == 0) | (clear & accurate(misfits) & (full | reached))
+    plain = (norms == 0) | (clear & accurate(errors, misfits) & (full | reached))
     if near is not None:
         plain &= jnp.where(near, 1.0, 0.0).sum(1) <= sizes.astype(float)
     return lax.cond(anywhere(~plain), by_true_residuals, lambda: (plain, reached))

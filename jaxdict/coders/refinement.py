@@ -258,7 +258,7 @@ class _Solver(NamedTuple):
     def rounding_decides(self, search: _Search) -> Bool[Array, ""]:
         """Whether an unpenalised atom is outside the span by rounding alone, so that the data leave the fit open."""
         eps, size = epsilon(search.dual), norm(search.dual)
-        chosen = self.atoms(search.indices, jnp.diag(search.signs != 0))
+        chosen = times(self.atoms(search.indices, None), (search.signs != 0)[:, None])
         duplicate = jnp.abs(self.correlate(chosen)).max(0) > 1 - 8 * eps
         free = True if self.goal.l1 is None else self.goal.l1 < 32 * eps * size
         correlations = jnp.abs(self.correlate(search.dual))
