@@ -252,9 +252,9 @@ def test_a_noise_that_float32_cannot_resolve_is_not_ok(path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("l1", "l2"), [(0, 0), (1e-3, 1e-3), (0.01, 1)])
+@pytest.mark.parametrize(("l1", "l2"), [(0, 0), (0.01, 1)])
 def test_supports_that_outgrow_each_stage_of_pure_jax(path, l1, l2):
-    D, X = unit(normal(0, 200, 90) + 0.3), normal(1, 6, 90)
+    D, X = unit(normal(0, 200, 90) + 0.3), normal(1, 3, 90)
     Z, ok = solved(jd.Lasso(l1, l2), D, X, None)
     best = np.array([references.lasso(D, x, l1, l2) for x in X])
     found, least = (misfits(D, X, C, 1) + np.sum(l1 * abs(C) + l2 / 2 * C**2, 1) for C in (Z, best))

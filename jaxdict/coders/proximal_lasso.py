@@ -104,5 +104,6 @@ def _excess_gap(problem: Problem, penalty: Penalty, state: _Progress) -> tuple[A
     gap, objective = duality_gap(problem, penalty, values, problem.residuals(values), duals, noise)
     norms = norm(problem.signals)
     in_residuals, in_gap = rounding_error(norms, norm(values)), rounding_error(norms, jnp.abs(values).sum(1))
-    excused = penalty.total(((4 * in_residuals) ** 2 / 2 + norm(duals) * in_gap)[:, None])
-    return jnp.minimum(gap, objective) - excused, objective
+    # The objective bounds the gap too, and is all that is known while the dual point is far from feasible.
+    excess = jnp.where(gap < objective / 2, gap - penalty.total((norm(duals) * in_gap)[:, None]), objective)
+    return excess - penalty.total((4 * in_residuals[:, None]) ** 2 / 2), objective
