@@ -39,7 +39,7 @@ def as_array(name: str, value: Data) -> Array:
     if isinstance(value, jax.Array):
         return value
     if isinstance(value, np.ma.MaskedArray) or (isinstance(value, list | tuple) and any(map(np.ma.is_masked, value))):
-        raise ValueError(f"{name} is a masked array; pass its data, and mask=~{name}.mask")
+        raise ValueError(f"{name} is a masked array; pass its .data as the signals, and ~ its .mask as their mask")
     if is_mask_pair(value):
         raise ValueError(f"{name} is a pair of signals and a mask; pass them as two arguments")
     try:

@@ -18,6 +18,8 @@ def column_names(value: Any) -> list[Any] | None:
 def with_columns(name: str, value: Any, columns: list[Any] | None, strict: bool = False) -> Any:
     """A frame that has these columns in another order, put in theirs. If `strict`, it may have no others."""
     own = column_names(value)
+    if columns is not None and hasattr(value, "iloc") and value.ndim == 1:  # A row of a frame.
+        return value.loc[columns] if len(value) == len(set(columns)) and set(value.index) == set(columns) else value
     if own is None or columns is None or own == columns:
         return value
     if set(own) == set(columns) and len(set(own)) == len(own) == len(columns):
@@ -31,9 +33,14 @@ def with_mask_by_columns(
     name: str, value: Any, mask: Any, columns: list[Any] | None, strict: bool = False
 ) -> tuple[Any, Any]:
     """`with_columns`, and its mask. A mask with no names goes by position, and so moves with the columns."""
-    own, ordered = column_names(value), with_columns(name, value, columns, strict)
-    if own and ordered is not value and column_names(mask) is None and np.shape(mask)[-1:] == (len(own),):
-        mask = np.asarray(mask)[..., [own.index(column) for column in ordered.columns]]
+    ordered = with_columns(name, value, columns, strict)
+    if ordered is value or mask is None or columns is None:
+        return ordered, mask
+    if hasattr(mask, "iloc") or column_names(mask) is not None:
+        return ordered, with_columns("mask", mask, columns)
+    own = column_names(value) or list(value.index)
+    if np.shape(mask)[-1:] == (len(own),):
+        mask = np.asarray(mask)[..., [own.index(column) for column in columns]]
     return ordered, mask
 
 

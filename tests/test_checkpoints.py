@@ -1,3 +1,4 @@
+import argparse
 import os
 import signal
 import subprocess
@@ -111,6 +112,18 @@ def test_a_checkpoint_knows_settings_that_are_not_arrays(file, make, others):
     for other in others:
         with pytest.raises(ValueError, match="other settings"):
             run(*other)
+
+
+@pytest.mark.parametrize("kind", ["class", "namespace"])
+def test_a_schedule_is_known_by_what_it_reads_of_a_configuration(file, kind):
+    def run(**settings):
+        config = type("Config", (), settings) if kind == "class" else argparse.Namespace(**settings)
+        learner = jd.Alternating(jd.OMP(2), jd.Gradient(optax.sgd(lambda step: config.rate)), upkeep=None)
+        return stream(BATCHES, learner.init(D), learner, checkpoint=file, steps=config.steps)[1]
+
+    assert len(run(rate=0.1, steps=2).loss) == 2 and len(run(rate=0.1, steps=3).loss) == 1
+    with pytest.raises(ValueError, match="optimiser differs"):
+        run(rate=0.5, steps=3)
 
 
 def test_hidden_entries_are_no_part_of_the_run(file):

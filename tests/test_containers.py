@@ -65,6 +65,7 @@ def test_frames_are_read_by_name():
     chex.assert_trees_all_equal(stream([frame(X), shuffled]), stream([X, X]))
     assert np.array_equal(dense(frame(D), shuffled, frame(MASK)), dense(D, X, MASK))
     chex.assert_trees_all_equal(stream([frame(X), (shuffled, MASK[:, ::-1])]), stream([X, (X, MASK)]))
+    assert np.array_equal(dense(frame(D), shuffled.iloc[0], MASK[0, ::-1]), dense(D, X[0], MASK[0]))
     assert jd.metrics.relative_error(frame(X), shuffled) == 0
     with pytest.raises(ValueError, match="batch 1 must have the columns"):
         stream([frame(X), frame(X).rename(columns={"x3": "other"})])

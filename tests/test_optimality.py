@@ -40,6 +40,7 @@ def problems(seed):
         "spectra": (S, mixtures(seed, S, 0.003)),
         "spectra and a column": (S + column, mixtures(seed, S, 0.003) + column),
         "offset": (G + 1000, X / 3 + 1000),
+        "far offset": (unit(G + 3.5), X + 1000),
         "near duplicates?": (np.vstack([G[:33], G[:32] + 1e-4 * G[33:]]), X),
         "rank 5?": (G[:, :5] @ G[:5], X),
         "feature scales?": (G * np.geomspace(1e-3, 1e4, FEATURES), X),

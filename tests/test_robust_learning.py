@@ -68,6 +68,9 @@ UNUSUAL = {
     "silence": [0.005 * normal(seed, 512, 20) for seed in range(2)],
     "long silence": [0.02 * normal(seed, 512, 20) for seed in range(20)],
     "silence that starts within a batch": [np.vstack([signals(5, 12), 0.005 * normal(1, 500, 20)])],
+    "a burst of noise": [10 * normal(3, 512, 20)],
+    "a huge burst of noise": [1e6 * normal(3, 512, 20), signals(6)],
+    "one fill value alone": [with_value(-9999, 1)],
     "one wild signal alone": [with_value(1e20, 1)],
     "a dead sensor": [with_value(-9999, where=np.s_[:, 3])],
     "many tiny batches": [signals(seed, 8) for seed in range(20)],
@@ -123,6 +126,25 @@ def test_silence_is_counted_and_new_units_are_followed():
             == 50
             > jd.metrics.atoms_recovered(TRUTH @ turned, TRUTH)
         )
+
+
+@pytest.mark.parametrize("factor", [0.1, 1 / 32768, 32768])
+def test_fit_follows_new_data_in_other_units(factor):
+    learner = jd.Alternating(CODERS["omp"], RULES["block-descent"])
+    other = unit(TRUTH + 0.08 * normal(7, 50, 20))
+    Z = np.asarray(jd.encode(learner.coder, TRUTH, signals(0, 4000)))
+    state, _ = jd.fit(learner, learner.init(other), Z @ other, key=KEY, steps=200, batch_size=512)
+    assert found(state) < 5
+    state, history = jd.fit(learner, state, np.float32(factor) * (Z @ TRUTH), key=KEY, steps=200, batch_size=512)
+    assert found(state) == 50 and np.count_nonzero(history.skipped) <= 3
+
+
+def test_rare_events_are_not_taken_for_fill_values():
+    X, rows = 1e-3 * normal(0, 512, 20), np.arange(0, 512, 12)
+    X[rows, rows % 5] += 1 + 0.1 * normal(1, len(rows))
+    learner = jd.Alternating(CODERS["omp"], RULES["ksvd"])
+    _, history = stream(learner, learner.init(TRUTH), [X] * 40)
+    assert not history.skipped.any() and history.error[1] > 0.4 and history.error[-1] < 0.05
 
 
 def test_a_stream_may_begin_with_silence():

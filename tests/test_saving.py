@@ -65,6 +65,11 @@ def test_what_cannot_be_saved_exactly_is_refused(saved, leaf, message):
         jd.save(saved, {"a": leaf})
 
 
+def test_a_python_float_needs_no_64_bit_mode(saved):
+    jd.save(saved, {"rate": 0.1})
+    assert jd.load(saved, like={"rate": 0.0}) == {"rate": 0.1}
+
+
 @pytest.mark.parametrize("mode", [0o600, 0o664])
 def test_a_file_keeps_its_permissions(saved, mode):
     saved.chmod(mode)

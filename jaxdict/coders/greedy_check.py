@@ -40,7 +40,9 @@ def check_fit(
         if near is not None:
             blind |= (near & (jnp.abs(correlations) > 32 * eps * norms[:, None])).any(1)
         gradients = norm(jnp.where(fit.values != 0, at_slots(correlations, fit.indices), 0))  # 0 at an exact fit.
-        return ended & accurate(jnp.maximum(errors, gradients / jnp.sqrt(fit.least_pivots)), misfits) & ~blind, misfits <= limits
+        return ended & accurate(
+            jnp.maximum(errors, gradients / jnp.sqrt(fit.least_pivots)), misfits
+        ) & ~blind, misfits <= limits
 
     misfits = sqrt_or_zero(fit.misfits)
     reached, clear = misfits <= limits, (misfits > 0.05 * norms) & (jnp.abs(misfits - limits) > 32 * errors)

@@ -266,7 +266,7 @@ class _Solver(NamedTuple):
 
         def nearly_in_span() -> Array:
             coordinates, distances = self.project_all(search.qr)
-            return distances < 16 * eps * (1 + jnp.abs(matmul(coordinates, search.qr.inverse)).sum(1))
+            return distances < 8 * eps * (1 + norm(matmul(coordinates, search.qr.inverse)))
 
         return (suspects & lax.cond(anywhere(suspects), nearly_in_span, lambda: suspects)).any()
 

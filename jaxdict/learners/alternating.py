@@ -92,9 +92,13 @@ class Alternating(Learner[AlternatingState]):
         assert state.experience is not None
         # The rules' statistics are those of unit atoms, which a caller's own edits may not have kept.
         old = normalise(state.dictionary)[0]
-        weighed = code_and_weigh(self.coder, old, batch, state.experience)
+        remembered, blank = (state.memory, state.experience), (self.update.init(old), Experience.none(old))
+        memory, experience = jax.tree.map(
+            lambda kept, new: jnp.where(remembered[1].outdated, jnp.asarray(new, kept.dtype), kept), remembered, blank
+        )
+        weighed = code_and_weigh(self.coder, old, batch, experience)
         coded, experience = weighed.batch, weighed.experience
-        memory, dictionary = self.update.update(state.memory, old, coded)
+        memory, dictionary = self.update.update(memory, old, coded)
         idle, replaced = state.idle, jnp.zeros_like(state.idle, bool)
         if self.upkeep is not None:
             patience = len(old) * (_ONLINE_PATIENCE if self.update.online else _PATIENCE)

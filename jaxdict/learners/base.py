@@ -21,12 +21,14 @@ class Batch(eqx.Module):
     Attributes:
         present: False in the rows that only pad a batch to its size.
         portion: The batch's part of the whole data set, which is 0 in a stream. None if it is unknown.
+        ceiling: In a minibatch, the size of the whole data set's largest entry.
     """
 
     signals: Inexact[Array, "n features"]
     mask: Bool[Array, "n features"] | None = None
     labels: Int[Array, " n"] | None = None
     present: Bool[Array, " n"] | None = None
+    ceiling: Float[Array, ""] | None = None
     shards: Shards = eqx.field(static=True, default=Shards())
     portion: float | None = eqx.field(static=True, default=None)
 

@@ -17,6 +17,8 @@ from jaxtyping import Array, UInt32
 from .base import Batch
 from .saving import to_arrays
 
+_LIBRARIES = ("jax", "numpy")  # What these hold is no setting.
+
 
 def digest(*parts: bytes) -> str:
     return hashlib.sha256(b"".join(parts)).hexdigest()
@@ -73,12 +75,36 @@ def _parts(value: Any) -> list[Any]:
         return [wrapped] if wrapped else [type(value), getattr(value, "__dict__", None)]
 
     package = (value.__module__ or "").partition(".")[0]
-    if package in ("jax", "numpy"):
+    if package in _LIBRARIES:
         return [value.__qualname__]
     variables = inspect.getclosurevars(value)
-    parts = [value.__qualname__, value.__defaults__, value.__kwdefaults__, variables.nonlocals]
-    # A name is enough to tell optax's functions apart, and holds from one Python to the next.
-    return parts if package == "optax" else [*parts, value.__code__, sorted(variables.globals.items())]
+    parts = [value.__qualname__, value.__defaults__, value.__kwdefaults__]
+    if package == "optax":  # A name is enough to tell its functions apart, and holds from one Python to the next.
+        return [*parts, variables.nonlocals]
+    words = set(_words(value.__code__))
+    outside = {name: value.__globals__[name] for name in words & set(value.__globals__)} | dict(variables.nonlocals)
+    return [*parts, value.__code__, [(name, _read_by(words, outside[name])) for name in sorted(outside)]]
+
+
+def _words(code: types.CodeType) -> Iterator[str]:
+    """The names and strings in some code, and in the functions that it defines."""
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _words(constant)
+        elif isinstance(constant, str):
+            yield constant
+
+
+def _read_by(words: set[str], value: Any) -> Any:
+    """Of a program's configuration, only the entries that a function names. The others may change."""
+    if isinstance(value, dict):
+        return {word: value[word] for word in sorted(words) if word in value} or value
+    is_library = isinstance(value, types.ModuleType) and value.__name__.partition(".")[0] in _LIBRARIES
+    is_namespace = isinstance(value, type) or (hasattr(value, "__dict__") and not callable(value))
+    if is_library or not is_namespace or isinstance(value, jax.Array):
+        return value
+    return {word: getattr(value, word) for word in sorted(words) if hasattr(value, word)} or value
 
 
 def digest_batch(before: str, batch: Batch) -> str:

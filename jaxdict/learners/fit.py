@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, PRNGKeyArray
 
-from ..checks import as_count, as_key, require_instance
+from ..checks import as_count, as_key, require_instance, working_dtype
 from ..frames import column_names, with_mask_by_columns
 from ..linalg import gather
 from ..progress import report
@@ -95,10 +95,11 @@ def run_steps(
     ) -> tuple[State, Info]:
         data, watch = on_shards(data, shards), watch.on_shards(shards, watch_rows)
         order_key, step_key = jax.random.split(key)
+        ceiling = None if batch_size is None else _largest_entry(data)
 
         @jax.jit
         def advance(state: State) -> tuple[State, Info]:
-            batch = data if batch_size is None else _minibatch(data, order_key, state.step, batch_size)
+            batch = data if batch_size is None else _minibatch(data, order_key, state.step, batch_size, ceiling)
             return watch.measure(learner, *take_step(learner, state, batch, jax.random.fold_in(step_key, state.step)))
 
         def rest(state: State) -> tuple[State, Info]:
@@ -118,7 +119,12 @@ def run_steps(
     return sharded(learner, state, data, watch, key)
 
 
-def _minibatch(data: Batch, key: PRNGKeyArray, step: Array, size: int) -> Batch:
+def _largest_entry(data: Batch) -> Array:
+    sizes = jnp.abs(lax.stop_gradient(data.signals).astype(working_dtype(data.signals)))
+    return data.shards.max(jnp.where(jnp.isfinite(sizes) & (True if data.mask is None else data.mask), sizes, 0).max())
+
+
+def _minibatch(data: Batch, key: PRNGKeyArray, step: Array, size: int, ceiling: Array | None) -> Batch:
     """Draws equally from each of some runs of rows, so that the order is the same on any number of devices."""
     devices, count = data.shards.count, len(data.signals)
     if size >= count * devices:
@@ -134,4 +140,4 @@ def _minibatch(data: Batch, key: PRNGKeyArray, step: Array, size: int) -> Batch:
         jax.random.fold_in(key, epoch), positions % length, length, run + runs * data.shards.index
     )
     batch = jax.tree.map(lambda leaf: gather(leaf, rows), data)
-    return dataclasses.replace(batch, present=positions < length, portion=size / (count * devices))
+    return dataclasses.replace(batch, present=positions < length, ceiling=ceiling, portion=size / (count * devices))

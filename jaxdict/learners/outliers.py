@@ -10,13 +10,15 @@ from ..linalg import divide_or_zero, sqrt_or_zero
 from ..sharding import Shards
 from .experience import Experience
 
-_LOUD, _WILD, _OUT_OF_RANGE = 4, 100, 2**20  # A signal's largest entry, over the typical one.
+# A signal's largest entry, over the typical one.
+_LOUD, _WILD, _OUT_OF_RANGE, _ABSURD = 4, 100, 2**20, 1e12
 
 
 class Loudness(NamedTuple):
     log_peak: Float[Array, ""]  # The batch's mean logarithm of a signal's largest entry.
+    ceiling: Float[Array, ""]  # The batch's largest entry.
     ratios: Float[Array, " n"]  # Each signal's largest entry, over the typical one of this batch and the usual one.
-    filled: Bool[Array, " n"]  # One value, such as a stand-in for "missing", makes the signal wild.
+    filled: Bool[Array, " n"]  # A stand-in for "missing" makes the signal wild.
     few_wild: Bool[Array, ""]
     few_loud: Bool[Array, ""]
 
@@ -24,22 +26,33 @@ class Loudness(NamedTuple):
 def measure_loudness(signals: Inexact[Array, "n features"], experience: Experience, shards: Shards) -> Loudness:
     """Of signals that are 0 where missing. Those that are zero or not finite have a ratio of 0."""
     sizes = lax.stop_gradient(jnp.abs(signals))
-    peaks = jnp.where(jnp.isfinite(sizes), sizes, jnp.inf).max(1)
+    peaks = lax.optimization_barrier(jnp.where(jnp.isfinite(sizes), sizes, jnp.inf).max(1))  # As in `argmax`.
     counted, usual = (peaks > 0) & (peaks < jnp.inf), lax.stop_gradient(experience.usual)
     logs = jnp.log2(jnp.where(counted, peaks, 1))
     total, count = shards.sum((logs.sum(), counted.sum(dtype=logs.dtype)))
     typical = divide_or_zero(total + usual.count * usual.log_peak, count + usual.count)
     ratios = jnp.where(counted, jnp.exp2(jnp.minimum(logs - typical, 126)), 0)
     others = jnp.where(sizes < 0.999 * peaks[:, None], sizes, 0).max(1)
-    filled = (ratios > _WILD) & (others < peaks / 16)
+    spikes = (ratios > _WILD) & (others < peaks / 16)
+    # Real events vary in size. A fill value repeats exactly, and is the largest or the smallest of the spikes.
+    filled = spikes & (ratios > _ABSURD)
+    for heights in (peaks, -peaks):
+        extreme = spikes & (heights >= shards.max(jnp.where(spikes, heights, -jnp.inf).max()))
+        filled |= extreme & (shards.sum(extreme.sum(dtype=jnp.int32)) > 1)
     wild, loud = shards.sum(tuple(((ratios > limit) & ~filled).sum(dtype=logs.dtype) for limit in (_WILD, _LOUD)))
     few_wild = wild <= jnp.maximum((count + usual.count) / 8, 1)
-    return Loudness(divide_or_zero(total, count), ratios, filled, few_wild, 2 * loud <= count)
+    ceiling = shards.max(jnp.where(counted, peaks, 0).max())
+    return Loudness(divide_or_zero(total, count), ceiling, ratios, filled, few_wild, 2 * loud <= count)
 
 
-def range_factors(loudness: Loudness) -> Float[Array, " n"]:
-    """What to multiply the signals by, so that beside the wild ones the others' squares do not vanish."""
-    return jnp.where(loudness.few_wild, _OUT_OF_RANGE / jnp.maximum(loudness.ratios, _OUT_OF_RANGE), 1)
+def range_factors(loudness: Loudness, joint: bool) -> Float[Array, " n"]:
+    """What to multiply the signals by before coding, so that beside the wild ones the others' squares do not vanish.
+
+    Under `joint` coding, a wild signal would also choose the atoms for all the others.
+    """
+    limit = 2 * _LOUD if joint else _OUT_OF_RANGE
+    few = loudness.few_wild & loudness.few_loud if joint else loudness.few_wild
+    return jnp.where(few, limit / jnp.maximum(loudness.ratios, limit), 1)
 
 
 def influence_factors(

@@ -139,8 +139,10 @@ def from_arrays(arrays: dict[str, np.ndarray], like: Tree, path: str | os.PathLi
         raise ValueError(f"{path} does not match like=: the file lacks {lacking}, and also holds {extra}")
     types = json.loads(str(arrays[_TYPES])) if format_of(arrays) > 1 else _format_1_types(arrays, expected)
 
-    def restore(name: str, template: Any) -> jax.Array:
+    def restore(name: str, template: Any) -> Any:
         array: Any = arrays[name]
+        if type(template) in (float, complex) and array.shape == () and array.dtype == np.dtype(type(template)):
+            return array.item()  # A Python number needs no 64-bit mode.
         if _is_key(template) != types.get(name, "").startswith("key<"):
             raise ValueError(f"{path} does not match like=: only one of them holds {name} as a random key")
         if _is_key(template):

@@ -38,7 +38,7 @@ def code_and_weigh(coder: Coder, dictionary: Array, batch: Batch, experience: Ex
     present = jnp.ones_like(signals[:, 0], bool) if batch.present is None else batch.present
     signals = jnp.where(present[:, None] & (True if batch.mask is None else batch.mask), signals, 0)
     loudness = measure_loudness(signals, experience, shards)
-    signals = times(jnp.where(loudness.filled[:, None], 0, signals), range_factors(loudness)[:, None])
+    signals = times(jnp.where(loudness.filled[:, None], 0, signals), range_factors(loudness, coder.joint)[:, None])
 
     codes = encode_locally(coder, dictionary, signals, batch.mask)
     counted = present & ~loudness.filled & (codes.status < Status.NON_FINITE)
@@ -75,6 +75,8 @@ def code_and_weigh(coder: Coder, dictionary: Array, batch: Batch, experience: Ex
         sqrt_or_zero(divide_or_zero(misfit, energy)),
         divide_or_zero(atom_energies, energy),
     )
+    quieter = experience.burst_factor(summary)
+    scale, usual_energy = scale * quieter, experience.usual_energy(log_unit + 2 * jnp.log2(quieter))
 
     # A batch is made up to half the usual energy, and to enough uses, as if by signals that the atoms fit exactly.
     portion = experience.portion_of(summary) if batch.portion is None else batch.portion
@@ -85,7 +87,10 @@ def code_and_weigh(coder: Coder, dictionary: Array, batch: Batch, experience: Ex
     usual_energies = jnp.where(portion == 1, 0, experience.usual.shares * usual_energy)
     inertia = jnp.maximum(inertia, usual_energies / 4 - atom_energies)
 
-    silent = experience.is_silent(summary) & (audible > 0)
+    ceiling = loudness.ceiling if batch.portion == 1 else batch.ceiling
+    faint = ceiling is not None and jnp.log2(ceiling.astype(scale.dtype)) < experience.usual.log_peak
+    doubt = faint & (experience.signals > 0) & (audible > 0)
+    silent = doubt | (experience.is_silent(summary) & (audible > 0))
     heard = ~silent & (audible > 0)
     factors = jnp.where(heard, factors, 0)[:, None]
     coded = CodedBatch(
@@ -99,6 +104,5 @@ def code_and_weigh(coder: Coder, dictionary: Array, batch: Batch, experience: Ex
         jnp.maximum(inertia, 0),
     )
     figures = loss, error, nonzeros / size, offered - jnp.where(silent, 0, count)
-    return Weighed(
-        coded, experience.including(summary, portion), figures, uses, jnp.where(heard, audible, 0), floor, usual_energy
-    )
+    experience = experience.doubting(doubt, otherwise=experience.including(summary, portion))
+    return Weighed(coded, experience, figures, uses, jnp.where(heard, audible, 0), floor, usual_energy)

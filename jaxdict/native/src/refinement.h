@@ -236,9 +236,7 @@ class Refinement {
       for (const Member& member : support_)
         duplicate |= std::abs(stretch(member.atom) * product(member.atom, excess_)) > 1 - 8 * kEps;
       project(k);
-      double length = 1;
-      for (double coefficient : change_) length += std::abs(coefficient);
-      if (!duplicate && norm(rest_) < 16 * kEps * length) return true;
+      if (!duplicate && norm(rest_) < 8 * kEps * (1 + norm(change_))) return true;
     }
     return false;
   }
