@@ -22,7 +22,7 @@ CLAIMS = {
     "compressed_sensing": (r"([\d.]+) dB", lambda cosines, learned: learned > cosines + 2),
     "denoise": (r"([\d.]+) dB", lambda noisy, denoised: denoised > noisy + 6),
     "inpaint": (r"([\d.]+) dB", lambda damaged, filled: filled > 24 > damaged + 10),
-    "mixed_rates": (r": +([01]\.\d+)", lambda overall, with_assay, without: with_assay > without > 0.55),
+    "mixed_rates": (r": +([01]\.\d+)", lambda *accuracies: len(accuracies) == 3 and min(accuracies) > 0.65),
     "stream_patches": (r"(?:validation set|unused atoms) +([\d.]+)", lambda error, unused: error < 0.6 and unused < 10),
     "sweep_penalties": (r"(?:validation error|found) ([\d.]+)", lambda error, found: error < 0.85 and found > 0),
     "task_driven": (r"accuracy ([\d.]+)", lambda unsupervised, driven: min(unsupervised, driven) > 0.85),
