@@ -7,7 +7,7 @@ from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Inexact
 
 from .chunks import by_platform
-from .linalg import adjoint, matmul
+from .linalg import adjoint, matmul, times
 
 
 @jax.custom_jvp
@@ -38,7 +38,7 @@ def _by_elimination(matrices: Inexact[Array, "n m m"]) -> Inexact[Array, "n m m"
 
     def eliminate(carry: tuple[Array, Array], k: Array) -> tuple[tuple[Array, Array], Array]:
         rows, pivot_row = carry
-        row = jnp.where(columns == k, 1, pivot_row) * lax.rsqrt(pivot_row[:, k, None].real)
+        row = times(jnp.where(columns == k, 1, pivot_row), lax.rsqrt(pivot_row[:, k, None].real))
         row, multiples = lax.optimization_barrier((row, adjoint(row)))
         rows = jnp.where(columns[None] == k, 0, rows) - multiples[:, :, None] * row[None]
         return (rows, rows[k + 1]), jnp.where(columns <= k, row, 0)

@@ -96,16 +96,13 @@ def test_omp_has_the_fit_of_float64(path, options):
             assert ok.all() or name.endswith("?"), name
             assert np.all(misfits(D, X, Z, mask) <= misfits(D, X, 0 * Z, mask) * (1 + 1e-6)), name
             Z, ok, X_rows, mask = Z[rows], ok[rows], X[rows], mask[rows]
-            found, slack = misfits(D, X_rows, Z, mask), rounding(D, X_rows, Z, mask)
-            energies = misfits(D, X_rows, 0 * Z, mask)
+            found, slack = misfits(D, X_rows, Z, mask), 1.2e-4**2 * misfits(D, X_rows, 0 * Z, mask)
             refitted, greedy = np.zeros_like(Z), np.zeros_like(Z)
             for i, (x, seen) in enumerate(zip(X_rows.astype(float), mask, strict=True)):
                 atoms = (D * seen).astype(float)
                 refitted[i, Z[i] != 0] = np.linalg.lstsq(atoms[Z[i] != 0].T, x * seen)[0]
                 greedy[i] = references.omp(atoms, x * seen, 8, **options)
-            assert np.all((found <= misfits(D, X_rows, refitted, mask) * (1 + 1e-5) + (1.2e-4) ** 2 * energies)[ok]), (
-                name
-            )
+            assert np.all((found <= misfits(D, X_rows, refitted, mask) * (1 + 1e-5) + slack)[ok]), name
             # Rounding can tip a near tie between atoms, and so the rest of a greedy search.
             ratios = (found / (misfits(D, X_rows, greedy, mask) + slack + 1e-300))[ok]
             assert np.all(ratios < 2) and np.count_nonzero(ratios > 1.01) <= len(Z) / 6, name

@@ -48,7 +48,8 @@ def search_active_set(
         step = functools.partial(_step, problem, penalty, project, norm(problem.signals), tolerance)
         widened = state.active.widened(slots), widen(state.thresholds, slots, 0), widen(state.ridges, slots, 0)
         state = lax.while_loop(going, step, _Search(*widened, *state[3:]))
-        return state, scatter(state.active.values.T, state.active.indices.T, n_atoms)
+        values = jnp.maximum(state.active.values, 0) if penalty.positive else state.active.values
+        return state, scatter(values.T, state.active.indices.T, n_atoms)
 
     everyone = jnp.ones_like(problem.finite)
     empty = ActiveSet.empty(problem.scale)

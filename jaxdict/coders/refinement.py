@@ -253,6 +253,7 @@ class _Solver(NamedTuple):
         values, indices = (
             jnp.where(sound, *pair) for pair in zip((values, search.indices), search.best[1:], strict=True)
         )
+        values = jnp.maximum(values, 0) if self.rules.positive else values  # Rounding can take one just past 0.
         return Solution(values, indices, optimal, search.stuck & full)
 
     def rounding_decides(self, search: _Search) -> Bool[Array, ""]:

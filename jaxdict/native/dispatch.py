@@ -50,6 +50,8 @@ mlir.register_lowering(_deferred, mlir.lower_fun(lambda *operands, function, res
 
 
 def _batch(axis: Any, operands: Sequence[Any], axes: Sequence[int | None], *, function: Any, results: int) -> Any:
+    if all(position is None for position in axes):
+        return _deferred.bind(*operands, function=function, results=results), [None] * results
     blanks = map(batching.bdim_at_front, operands[:results], axes[:results], [axis.size] * results)
     mapped = jax.vmap(function, tuple(axes[results:]), axis_size=axis.size)
     return _deferred.bind(*blanks, *operands[results:], function=mapped, results=results), [0] * results

@@ -244,7 +244,7 @@ class Refinement {
   void write(Index* atoms, T* values, Index& size) const {
     size = 0;
     for (const Member& member : support_) {
-      if (T(member.value) != 0) atoms[size] = member.atom, values[size++] = T(member.value);
+      if (goal_.positive ? T(member.value) > 0 : T(member.value) != 0) atoms[size] = member.atom, values[size++] = T(member.value);
     }
   }
 
