@@ -1,6 +1,7 @@
 """The other tests compile under flags that save time. These compile as users' programs do, in a child process."""
 
 import os
+import platform
 
 import jax
 import numpy as np
@@ -70,3 +71,19 @@ def test_restoration(dtype):
     assert jd.metrics.psnr(clean, jd.inpaint(clean * mask, mask, key=KEY, stride=4, steps=2), 255) > 26
     measurements, D = jd.sense_blocks(clean, sensing, (4, 4)), jd.dct_dictionary((4, 4), 16)
     close(jd.recover_blocks(jd.OMP(16), D, measurements, sensing, clean.shape, (4, 4)), clean)
+
+
+CODES_COMPLEX128 = """
+import jax; jax.config.update("jax_enable_x64", True)
+import numpy as np, jaxdict as jd
+from helpers import normal, unit
+D, X = unit(normal(0, 14, 9, dtype=complex)), normal(1, 600, 9, dtype=complex)
+print(np.count_nonzero(np.asarray(jd.encode(jd.OMP(1), D, X).indices)[:, 0] != abs(X @ D.conj().T).argmax(1)))
+"""
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the flags name an x86 instruction set")
+def test_the_best_atom_is_found_however_xla_rounds_the_scores():
+    """Under these flags, XLA fuses a multiply and an add in one use of a value and not in another."""
+    flags = "--xla_backend_optimization_level=0 --xla_cpu_max_isa=AVX2"
+    assert int(run_python("-c", CODES_COMPLEX128, cwd=ROOT / "tests", XLA_FLAGS=flags)) == 0
