@@ -113,7 +113,7 @@ class OMP(Coder):
             fit = lax.cond(anywhere(max_residual != 0), with_residuals, with_gram)
 
         limits = max_residual / problem.scale
-        trusted, reached = check_fit(problem, fit, limits, self.positive)
+        trusted, reached = check_fit(problem, fit, limits, self.positive, on_cpu)
         rules = Rules(_TOLERANCE, 100 * sparsity, self.positive, self.order_recursive)
 
         def redo(rows: Array) -> tuple[Array, Array, Array]:

@@ -21,7 +21,7 @@ from .accuracy import rounding_error
 from .problem import Problem
 from .qr import QR
 
-_MAX_WEAR = 1000  # The factorisation is made afresh when removals may have magnified its errors this  much.
+_MAX_WEAR = 1000  # The factorisation is made afresh when removals may have magnified its errors this much.
 _MAX_START = 8  # A longer code, relative to its signal, may have run away, and is no place to start.
 _MAX_RESTARTS = 4
 
