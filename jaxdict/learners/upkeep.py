@@ -144,8 +144,8 @@ def _split(old: Array, new: Array, worth: Array, limit: Array, batch: CodedBatch
     values, indices, residuals = batch.codes.values, batch.codes.indices, batch.residuals
     assert indices is not None
     errors = squared_norm(residuals)
-    loads = sum_by_atom(batch.codes, jnp.where(values != 0, errors[:, None], 0))
-    weakest, busiest = worth.argmin(), batch.shards.sum(loads).argmax()
+    loads = batch.shards.sum(sum_by_atom(batch.codes, jnp.where(values != 0, errors[:, None], 0)))
+    weakest, busiest = worth.argmin(), loads.argmax()
     shares = jnp.where(indices == busiest.astype(indices.dtype), values, 0).sum(1)
     _, (worst, share) = batch.shards.best(
         jnp.where(shares != 0, errors, -1), lambda rows: (residuals[rows], shares[rows]), 1
@@ -159,6 +159,8 @@ def _split(old: Array, new: Array, worth: Array, limit: Array, batch: CodedBatch
     for _ in range(2):
         components = along(batch.shards.sum(matmul(components.conj(), residuals)))
     gain = batch.shards.sum(squared_norm(components)) - batch.shards.max(abs_squared(components).max())
+    # So much error in one direction marks an atom that stands for two. Its users also spend slots to make up for it.
+    gain = jnp.where(gain > loads.max() / 4, 4 * gain, gain)
 
     twin = normalise(worst[0] + share[0] * old[busiest])[0]
     distinct = jnp.abs(matmul(new, twin.conj())).max() <= limit

@@ -1,5 +1,6 @@
 """Denoising by sparse coding of overlapping patches (Elad and Aharon 2006)."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 
@@ -16,6 +17,7 @@ from ..dictionaries import dct_dictionary
 from ..learners.alternating import Alternating
 from ..learners.fit import fit
 from ..patches import Grid
+from ..updates.base import CodedBatch
 from ..updates.ksvd import KSVD
 from .tiling import as_whole_signal, blend_patches, channel_means, checked_tiling, sample_patches, usual_atoms
 
@@ -99,6 +101,13 @@ def _checked_learn(
     return _learn(signal, noise, start, as_key(key), grid, as_count("steps", steps, 0), bool(progress))
 
 
+class _FullStepKSVD(KSVD):
+    """Under heavy noise most codes are empty, so a large batch looks short. Holding its atoms back only slows them."""
+
+    def update(self, memory: None, dictionary: Array, batch: CodedBatch) -> tuple[None, Array]:
+        return super().update(memory, dictionary, dataclasses.replace(batch, inertia=jnp.zeros_like(batch.inertia)))
+
+
 @functools.partial(jax.jit, static_argnums=(4, 5, 6))
 def _learn(
     signal: Array,
@@ -113,10 +122,11 @@ def _learn(
     sample_key, fit_key = jax.random.split(key)
     patches = sample_patches(sample_key, grid, signal, _MAX_BATCHES * _BATCH_SIZE)
     coder = OMP(max(features // 4, 8), noise * (features**0.5 + _LEARNING_MARGIN))
-    learner = Alternating(coder, KSVD(), upkeep=None)  # From cosines, upkeep gains nothing for its time.
     batches = -(-len(patches) // _BATCH_SIZE)
     size = len(patches) // batches  # Equal batches: K-SVD would overfit a small last one.
     patches = patches[: batches * size]
+    # From cosines, upkeep gains nothing for its time.
+    learner = Alternating(coder, KSVD() if batches == 1 else _FullStepKSVD(), upkeep=None)
     state = learner.init(start.astype(signal.dtype))
     centred = patches - channel_means(patches, grid)
     return fit(learner, state, centred, key=fit_key, steps=steps, batch_size=size, progress=progress)[0].dictionary

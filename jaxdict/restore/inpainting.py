@@ -121,9 +121,8 @@ def _inpaint(
     coder = OMP(_LEARNING_SPARSITY * grid.channels, 0.75 * _MISFIT * sqrt_or_zero(power * patches.shape[1]))
     if steps:
         learner = Alternating(coder, KSVD(), upkeep=None)
-        atoms = fit(learner, learner.init(atoms), patches, mask=seen, key=fit_key, steps=steps, progress=progress)[
-            0
-        ].dictionary
+        state, _ = fit(learner, learner.init(atoms), patches, mask=seen, key=fit_key, steps=steps, progress=progress)
+        atoms = state.dictionary
     priors = abs_squared(encode(coder, atoms, patches[: _SAMPLE_SIZE // 4]).dense()).mean(0)
     label = "inpainting" if progress else None
     filled = _refine(guess, usable, atoms, priors + priors.mean() / 100, power, grid, label)
@@ -138,6 +137,12 @@ def _natural_spectrum(atoms: Array, grid: Grid) -> Array:
     return divide_or_zero(spectrum, spectrum.sum())
 
 
+def _taper(grid: Grid) -> np.ndarray:
+    """Weights for a flattened patch. They favour its middle, which has observed entries on every side."""
+    sides = [np.sin(np.pi * np.arange(1, size + 1) / (size + 1)) ** 0.5 for size in grid.patch_shape[: grid.axes]]
+    return functools.reduce(np.kron, [*sides, np.ones(grid.channels)])
+
+
 def _refine(
     guess: Array, mask: Array, atoms: Array, priors: Array, power: Array, grid: Grid, label: str | None
 ) -> Array:
@@ -146,13 +151,15 @@ def _refine(
     channels = grid.channels
     constants = normalise(jnp.tile(jnp.eye(channels, dtype=atoms.dtype), atoms.shape[1] // channels))[0]
     atoms, priors = jnp.concatenate([atoms, constants]), jnp.append(priors, jnp.full(channels, priors.sum() / 5))
-    coder = SparseBayes(_MISFIT * sqrt_or_zero(power), steps=_BAYES_STEPS, prior_variances=priors, prune=1e-3)
+    coder = SparseBayes(_MISFIT * sqrt_or_zero(power), steps=_BAYES_STEPS, prior_variances=priors, prune=1e-2)
+    taper = _taper(grid).astype(priors.dtype)
 
     def estimate(patches: Array, seen: Array) -> tuple[Array, Array]:
         means = channel_means(patches, grid)
         belief = posterior(coder, atoms, patches - means, seen)
         doubt = sqrt_or_zero(belief.variance.sum(1) + power / 8)
-        return means + matmul(belief.mean, atoms), divide_or_zero(seen.astype(doubt.dtype).mean(1), doubt)[:, None]
+        weights = divide_or_zero(seen.astype(doubt.dtype).mean(1), doubt)
+        return means + matmul(belief.mean, atoms), weights[:, None] * taper[None]
 
     blended, weights = blend_patches(estimate, grid, guess, mask, progress=label)
     return jnp.where(mask | (weights == 0), guess, blended)
