@@ -22,6 +22,7 @@ from ..linalg import (
     matmul,
     normalise,
     squared_norm,
+    times,
 )
 from ..updates.base import CodedBatch, UpdateRule
 
@@ -147,9 +148,7 @@ def _split(old: Array, new: Array, worth: Array, limit: Array, batch: CodedBatch
     loads = batch.shards.sum(sum_by_atom(batch.codes, jnp.where(values != 0, errors[:, None], 0)))
     weakest, busiest = worth.argmin(), loads.argmax()
     shares = jnp.where(indices == busiest.astype(indices.dtype), values, 0).sum(1)
-    _, (worst, share) = batch.shards.best(
-        jnp.where(shares != 0, errors, -1), lambda rows: (residuals[rows], shares[rows]), 1
-    )
+    _, worst = batch.shards.best(jnp.where(shares != 0, errors, -1), lambda rows: residuals[rows], 1)
 
     # With a second atom, the busiest one's users would gain their residuals' leading component.
     def along(direction: Array) -> Array:
@@ -162,7 +161,11 @@ def _split(old: Array, new: Array, worth: Array, limit: Array, batch: CodedBatch
     # So much error in one direction marks an atom that stands for two. Its users also spend slots to make up for it.
     gain = jnp.where(gain > loads.max() / 4, 4 * gain, gain)
 
-    twin = normalise(worst[0] + share[0] * old[busiest])[0]
-    distinct = jnp.abs(matmul(new, twin.conj())).max() <= limit
+    # The twin is fitted to the users on the side that is worse off. One alone would bring its other atoms' errors.
+    leanings = times(components * shares.conj(), abs_squared(components))
+    worse_off = (leanings * batch.shards.sum(leanings.sum()).conj()).real > 0
+    weights = jnp.where(worse_off, times(shares.conj(), abs_squared(components)), 0)
+    twin, size = normalise(batch.shards.sum(matmul(weights, residuals) + (weights * shares).sum() * old[busiest]))
+    distinct = (size > 0) & (jnp.abs(matmul(new, twin.conj())).max() <= limit)
     pays = (gain > worth[weakest]) & (weakest != busiest) & distinct
     return twin, (jnp.arange(len(new)) == weakest) & pays
