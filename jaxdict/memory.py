@@ -1,4 +1,4 @@
-"""Large arrays: moves them quickly, and refuses, before any work is done, one that the device cannot hold."""
+"""Large arrays: moves them quickly, and refuses, before any work is done, one too large to hold or to index."""
 
 import functools
 import math

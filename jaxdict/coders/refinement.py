@@ -113,10 +113,8 @@ class _Solver(NamedTuple):
     def step(self, search: _Search) -> _Search:
         """Refits the values, and if they keep their signs, lets one atom in. At most one atom leaves."""
         search, blocked = self.refit(search)
-        objective, residual = (
-            self.objective(search.values, search.indices),
-            self.residual(search.values, search.indices),
-        )
+        objective = self.objective(search.values, search.indices)
+        residual = self.residual(search.values, search.indices)
         drifted = norm(residual - search.dual) > 2 * self.rounding(search.values)
         best = jax.tree.map(
             functools.partial(jnp.where, objective < search.best[0]),

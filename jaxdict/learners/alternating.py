@@ -92,10 +92,7 @@ class Alternating(Learner[AlternatingState]):
         assert state.experience is not None
         # The rules' statistics are those of unit atoms, which a caller's own edits may not have kept.
         old = normalise(state.dictionary)[0]
-        remembered, blank = (state.memory, state.experience), (self.update.init(old), Experience.none(old))
-        memory, experience = jax.tree.map(
-            lambda kept, new: jnp.where(remembered[1].outdated, jnp.asarray(new, kept.dtype), kept), remembered, blank
-        )
+        memory, experience = self._recall(state.memory, state.experience, old)
         weighed = code_and_weigh(self.coder, old, batch, experience)
         coded, experience = weighed.batch, weighed.experience
         memory, dictionary = self.update.update(memory, old, coded)
@@ -110,6 +107,14 @@ class Alternating(Learner[AlternatingState]):
             experience = experience.forget(replaced)
         info = AlternatingInfo(*weighed.figures, replaced=replaced.sum(dtype=jnp.int32))
         return dataclasses.replace(state, dictionary=dictionary, memory=memory, idle=idle, experience=experience), info
+
+    def _recall(self, memory: Any, experience: Experience, dictionary: Array) -> tuple[Any, Experience]:
+        """Both start afresh once the data have shown that they are in other units."""
+
+        def choose(kept: Array, blank: Any) -> Array:
+            return jnp.where(experience.outdated, jnp.asarray(blank, kept.dtype), kept)
+
+        return jax.tree.map(choose, (memory, experience), (self.update.init(dictionary), Experience.none(dictionary)))
 
     def evaluate(self, state: AlternatingState, batch: Batch) -> tuple[Float[Array, ""], Float[Array, ""]]:
         return code_and_weigh(self.coder, state.dictionary, batch, Experience.none(state.dictionary)).figures[:2]

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Inexact
 
 from ..checks import as_setting
 from ..chunks import anywhere
-from ..codes import combine, sum_by_atom
+from ..codes import combine
 from ..linalg import (
     abs_squared,
     adjoint,
@@ -22,9 +22,9 @@ from ..linalg import (
     matmul,
     normalise,
     squared_norm,
-    times,
 )
 from ..updates.base import CodedBatch, UpdateRule
+from .splitting import propose_split
 
 _TRIED = 16  # Candidates whose gain on the other signals is measured.
 _OWN_SHARE = 0.1  # An atom that fits only the signal that it was made from is worth little.
@@ -75,7 +75,7 @@ class Upkeep(eqx.Module):
         replace = functools.partial(_replace, rule, old, new, worn, worth, limit, signed, record.floor, batch)
         new, replaced = lax.cond(anywhere(worn), replace, lambda: (new, jnp.zeros_like(worn)))
         if self.split and not rule.online and batch.codes.indices is not None:
-            twin, moves = _split(old, new, worth, limit, batch)
+            twin, moves = propose_split(old, new, worth, limit, batch)
             moves &= record.settled & ~replaced.any()
             new, replaced = jnp.where(moves[:, None], twin[None], new), replaced | moves
         return new, replaced
@@ -138,34 +138,3 @@ def _gains(candidates: Array, atoms: Array, signed: Array | bool, floor: Array, 
     by_swapping = jnp.where(shares != 0, fit(own + shares * overlaps[None]) - fit(theirs + shares), 0)
     gains = jnp.maximum(jnp.maximum(by_swapping, jnp.where(room, fit(own) - floor**2, 0)), 0)
     return batch.shards.sum(gains.sum(0)) - batch.shards.max(gains.max(0))
-
-
-def _split(old: Array, new: Array, worth: Array, limit: Array, batch: CodedBatch) -> tuple[Array, Array]:
-    """A twin for the atom whose users have the most error, and which atom should give way to it, if any."""
-    values, indices, residuals = batch.codes.values, batch.codes.indices, batch.residuals
-    assert indices is not None
-    errors = squared_norm(residuals)
-    loads = batch.shards.sum(sum_by_atom(batch.codes, jnp.where(values != 0, errors[:, None], 0)))
-    weakest, busiest = worth.argmin(), loads.argmax()
-    shares = jnp.where(indices == busiest.astype(indices.dtype), values, 0).sum(1)
-    _, worst = batch.shards.best(jnp.where(shares != 0, errors, -1), lambda rows: residuals[rows], 1)
-
-    # With a second atom, the busiest one's users would gain their residuals' leading component.
-    def along(direction: Array) -> Array:
-        return jnp.where(shares != 0, matmul(residuals, normalise(direction)[0].conj()), 0)
-
-    components = along(worst[0])
-    for _ in range(2):
-        components = along(batch.shards.sum(matmul(components.conj(), residuals)))
-    gain = batch.shards.sum(squared_norm(components)) - batch.shards.max(abs_squared(components).max())
-    # So much error in one direction marks an atom that stands for two. Its users also spend slots to make up for it.
-    gain = jnp.where(gain > loads.max() / 4, 4 * gain, gain)
-
-    # The twin is fitted to the users on the side that is worse off. One alone would bring its other atoms' errors.
-    leanings = times(components * shares.conj(), abs_squared(components))
-    worse_off = (leanings * batch.shards.sum(leanings.sum()).conj()).real > 0
-    weights = jnp.where(worse_off, times(shares.conj(), abs_squared(components)), 0)
-    twin, size = normalise(batch.shards.sum(matmul(weights, residuals) + (weights * shares).sum() * old[busiest]))
-    distinct = (size > 0) & (jnp.abs(matmul(new, twin.conj())).max() <= limit)
-    pays = (gain > worth[weakest]) & (weakest != busiest) & distinct
-    return twin, (jnp.arange(len(new)) == weakest) & pays

@@ -140,7 +140,7 @@ def _natural_spectrum(atoms: Array, grid: Grid) -> Array:
 def _taper(grid: Grid) -> np.ndarray:
     """Weights for a flattened patch. They favour its middle, which has observed entries on every side."""
     sides = [np.sin(np.pi * np.arange(1, size + 1) / (size + 1)) ** 0.5 for size in grid.patch_shape[: grid.axes]]
-    return functools.reduce(np.kron, [*sides, np.ones(grid.channels)])
+    return np.repeat(np.prod(np.meshgrid(*sides, indexing="ij"), axis=0), grid.channels)
 
 
 def _refine(

@@ -63,9 +63,8 @@ class KSVD(UpdateRule):
         kernel = functools.partial(calls.ksvd_sweep, damping=_DAMPING, refit=refit) if native else None
         fast = functools.partial(dispatch, kernel, functools.partial(_sweep, **options))
         smooth = functools.partial(_dense_sweep, **options)
-        return None, differentiated_as(smooth, fast)(
-            dictionary, batch.residuals, indices, values, batch.mask, batch.inertia
-        )
+        sweep = differentiated_as(smooth, fast)
+        return None, sweep(dictionary, batch.residuals, indices, values, batch.mask, batch.inertia)
 
 
 class _Users(NamedTuple):
@@ -188,10 +187,8 @@ def _sweep(
             entries = lax.dynamic_slice_in_dim(order, start + number * block, block)
             inside = (start + number * block + jnp.arange(block, dtype=jnp.int32) < end)[:, None]
             rows = entries // slots
-            shares, lacking = (
-                times(gather(values.ravel(), entries)[:, None], inside),
-                times(gather(residuals, rows), inside),
-            )
+            shares = times(gather(values.ravel(), entries)[:, None], inside)
+            lacking = times(gather(residuals, rows), inside)
             observed = None if mask is None else gather(mask, rows)
             return jnp.where(inside[:, 0], rows, count), _Users.of(shares, lacking, observed, atom)
 

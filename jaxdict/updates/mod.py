@@ -22,10 +22,8 @@ class MOD(UpdateRule):
         require_room_for_gram(dictionary)
 
     def update(self, memory: None, dictionary: Array, batch: CodedBatch) -> tuple[None, Array]:
-        inertia, identity = (
-            batch.inertia[:, None].astype(dictionary.dtype),
-            jnp.eye(len(dictionary), dtype=dictionary.dtype),
-        )
+        inertia = batch.inertia[:, None].astype(dictionary.dtype)
+        identity = jnp.eye(len(dictionary), dtype=dictionary.dtype)
         gram = code_gram(batch) + inertia * identity
         # With a unit diagonal, the ridge is as slight for a rare atom as for a common one.
         weights = divide_or_zero(1.0, sqrt_or_zero(gram.diagonal().real))[:, None].astype(gram.dtype)
