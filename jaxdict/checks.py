@@ -10,7 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, PRNGKeyArray
 
-from .frames import column_names, to_numpy, with_columns
+from .frames import column_names, require_same_row_order, to_numpy, with_columns
 from .memory import TooLargeError
 
 Data = ArrayLike | Sequence[Any]
@@ -93,6 +93,7 @@ def as_mask(value: Data | None, shape: tuple[int, ...], name: str = "mask", of: 
     """
     if value is None:
         return None
+    require_same_row_order(name, value, of)
     mask = as_array(name, with_columns(name, value, column_names(of)))
     if mask.dtype != bool and is_visible(mask) and not np.isin(mask, (0, 1)).all():
         raise ValueError(f"{name} must hold only True (observed) and False (missing), got other values")

@@ -114,6 +114,24 @@ def test_a_checkpoint_knows_settings_that_are_not_arrays(file, make, others):
             run(*other)
 
 
+SCHEDULES = {
+    "cosine": lambda steps: optax.cosine_decay_schedule(0.1, steps),  # It changes its own closure when called.
+    "exponential": lambda steps: optax.exponential_decay(0.1, steps, 0.5),  # Its closure has an unset variable.
+}
+
+
+@pytest.mark.parametrize("name", SCHEDULES)
+def test_a_schedule_is_the_same_once_it_has_been_used(file, name):
+    def learner(steps):
+        return jd.Alternating(jd.OMP(2), jd.Gradient(optax.sgd(SCHEDULES[name](steps))), upkeep=None)
+
+    used = learner(50)
+    for steps, same in enumerate((used, used, learner(50)), 1):
+        assert len(stream(BATCHES, used.init(D), same, checkpoint=file, steps=min(steps, 2))[1].loss) == (steps < 3)
+    with pytest.raises(ValueError, match="optimiser differs"):
+        stream(BATCHES, used.init(D), learner(51), checkpoint=file)
+
+
 @pytest.mark.parametrize("kind", ["class", "namespace"])
 def test_a_schedule_is_known_by_what_it_reads_of_a_configuration(file, kind):
     def run(**settings):

@@ -71,6 +71,11 @@ def test_frames_are_read_by_name():
         stream([frame(X), frame(X).rename(columns={"x3": "other"})])
 
 
+def test_a_mask_with_its_rows_in_another_order_is_refused():
+    with pytest.raises(ValueError, match="row labels of its signals in another order"):
+        dense(D, frame(X), frame(MASK).iloc[::-1])
+
+
 def test_validation_frames_are_read_by_name():
     for learn in (
         lambda X, **options: stream([X], **options),

@@ -191,6 +191,32 @@ def test_bayes_is_at_a_maximum_of_the_evidence(path, learned):
                 assert np.linalg.norm((mean - means[i]) @ atoms) < noises[i] * len(x) ** 0.5 / 2, (name, i)
 
 
+def test_bayes_gives_error_bars_to_large_coefficients(path):
+    for name in ("gaussian", "spectra"):
+        D, X = problems(40)[name]
+        X = X + np.geomspace(0.1, 3000, len(X), dtype=np.float32)[:, None] * D[0]
+        belief = jd.posterior(jd.SparseBayes(0.01), D, X, MASK)
+        solved_rows = np.flatnonzero((belief.status == jd.Status.OK) & MASK.any(1))
+        assert len(solved_rows) > len(X) / 2
+        for i in solved_rows:
+            priors = np.asarray(belief.prior_variances, float)[i]
+            scaled = D[:, MASK[i]].T * priors**0.5 / 0.01
+            root = np.linalg.qr(np.vstack([scaled, np.eye(len(D))]), mode="r")
+            expected = priors * np.sum(np.linalg.inv(root) ** 2, 1)
+            np.testing.assert_allclose(np.asarray(belief.variance)[i], expected, rtol=0.03, err_msg=f"{name} {i}")
+
+
+def test_complex_bayes_meets_its_tolerance():
+    D, X = unit(normal(0, 24, 12, dtype=np.complex64)), normal(1, 20, 12, dtype=np.complex64)
+    belief = jd.posterior(jd.SparseBayes(0.5), D, X)
+    assert np.all(belief.status == jd.Status.OK)
+    for x, priors in zip(X, np.asarray(belief.prior_variances, float), strict=True):
+        whitened = D @ np.linalg.inv((D.conj().T * priors) @ D + 0.25 * np.eye(12))
+        s, q = np.sum(whitened * D.conj(), 1).real, np.abs(whitened @ x.conj())
+        changes = np.maximum((q**2 - s) / s**2, -priors)
+        assert np.max(q**2 * changes / (1 + changes * s) - np.log1p(changes * s)) < 1.01e-3 * len(x)
+
+
 @pytest.mark.slow_in_jax
 def test_non_negative_least_squares(path):
     X = normal(3, 480, FEATURES)

@@ -69,6 +69,7 @@ UNUSUAL = {
     "long silence": [0.02 * normal(seed, 512, 20) for seed in range(20)],
     "silence that starts within a batch": [np.vstack([signals(5, 12), 0.005 * normal(1, 500, 20)])],
     "a burst of noise": [10 * normal(3, 512, 20)],
+    "a long outage": [with_value(-9999, where=np.s_[:])] * 20,
     "a huge burst of noise": [1e6 * normal(3, 512, 20), signals(6)],
     "one fill value alone": [with_value(-9999, 1)],
     "one wild signal alone": [with_value(1e20, 1)],
@@ -145,6 +146,33 @@ def test_rare_events_are_not_taken_for_fill_values():
     learner = jd.Alternating(CODERS["omp"], RULES["ksvd"])
     _, history = stream(learner, learner.init(TRUTH), [X] * 40)
     assert not history.skipped.any() and history.error[1] > 0.4 and history.error[-1] < 0.05
+
+
+@pytest.mark.parametrize("rule", ["ksvd", "block-descent"])
+def test_no_loud_spell_makes_silence_of_the_data_after_it(rule):
+    learner, good = jd.Alternating(CODERS["omp"], RULES[rule]), [signals(seed) for seed in range(100)]
+    learned, _ = stream(learner, learner.init(TRUTH), good[:30])
+    spells = [(learned, [100 * normal(seed, 512, 20) for seed in range(length)]) for length in (3, 8, 30)]
+    spells += [(state, [with_value(-9999, where=np.s_[:])] * 30) for state in (learned, learner.init(TRUTH))]
+    spells += [(learner.init(TRUTH), [with_value(-9999, where=np.s_[:300])])]
+    for number, (state, spell) in enumerate(spells):
+        _, history = stream(learner, stream(learner, state, spell)[0], good)
+        assert not history.skipped.any(), number
+
+
+def test_loud_events_are_learned_between_stretches_of_hum():
+    hum = 0.01 * np.sin(0.31 * np.arange(512 * 20, dtype=np.float32)).reshape(512, 20)
+    batches = [signals(seed) if seed % 10 >= 8 else hum + 1e-3 * normal(seed, 512, 20) for seed in range(200)]
+    learner = jd.Alternating(CODERS["omp"], RULES["block-descent"])
+    _, history = stream(learner, learner.init(unit(normal(3, 64, 20))), batches)
+    assert history.error[-1] < 0.5 * history.error[9] and not history.skipped.any()
+
+
+def test_the_corners_in_a_flat_picture_are_not_taken_for_fill_values():
+    X = 1e-8 * normal(0, 512, 20)
+    X[:40] = (np.arange(20) <= np.arange(40)[:, None] % 19) - np.float32(0.02)
+    learner = jd.Alternating(CODERS["omp"], RULES["ksvd"])
+    assert not stream(learner, learner.init(TRUTH), [X] * 3)[1].skipped.any()
 
 
 def test_a_stream_may_begin_with_silence():

@@ -27,6 +27,7 @@ from .omp import OMP
 from .problem import at_slots, restate, solve_in_chunks
 from .selection import widen
 from .tangents import least_squares_tangent
+from .variances import resolve_variances
 
 
 class BayesRule(eqx.Module):
@@ -127,7 +128,7 @@ class SparseBayes(Coder):
         return jnp.asarray(0 if self.noise_std is None else self.noise_std * features**0.5, codes.values.real.dtype)
 
     def infer(self, dictionary: Array, signals: Array, mask: Array | None) -> Posterior:
-        """`posterior`, for checked rows."""
+        """`posterior`, for checked rows. A variance under a thousandth of its prior's may be mostly rounding."""
         require_room(
             "the posterior",
             (len(signals), len(dictionary)),
@@ -211,4 +212,15 @@ def posterior(bayes: SparseBayes, D: Data, X: Data, mask: Data | None = None) ->
 
 @functools.partial(by_rows, shared=2)
 def _posterior(bayes: SparseBayes, dictionary: Array, signals: Array, mask: Array | None) -> Posterior:
-    return over_rows(guarded(bayes, SparseBayes.infer), dictionary, signals, mask)
+    return over_rows(guarded(bayes, _infer_with_error_bars), dictionary, signals, mask)
+
+
+def _infer_with_error_bars(bayes: SparseBayes, dictionary: Array, signals: Array, mask: Array | None) -> Posterior:
+    belief, atoms = bayes.infer(dictionary, signals, mask), normalise(dictionary)
+
+    def resolve(signals: Array, mask: Array | None, *figures: Array) -> Array:
+        return resolve_variances(restate(*atoms, signals, mask), *figures)
+
+    rows = signals, mask, belief.prior_variances, belief.variance, belief.noise_std
+    size = _chunk_size(dictionary, jax.default_backend() == "cpu")
+    return dataclasses.replace(belief, variance=scan_chunks(resolve, *rows, size=size))

@@ -122,7 +122,8 @@ def maximise_evidence(
         else (settings.noise_std / problem.scale) ** 2
     )
 
-    eligible, tolerance = priors > 0, settings.tolerance * size
+    # The gains are written for real data. Those of complex data are twice as large.
+    eligible, tolerance = priors > 0, settings.tolerance * size / (2 if jnp.iscomplexobj(signals) else 1)
 
     def step(progress: _Progress) -> _Progress:
         belief = _infer(problem, progress.next_priors, progress.next_noise)

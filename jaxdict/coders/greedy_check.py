@@ -18,6 +18,8 @@ def check_fit(problem: Problem, fit: GreedyFit, limits: Float[Array, " n"], posi
 
     Most fits are so far from every close call that the search's own figures settle it.
     """
+    if positive:  # Dropping atoms leaves errors that those figures do not show.
+        return _check_true_residuals(problem, fit, limits, positive)
     sizes, norms, misfits = jnp.count_nonzero(fit.values, axis=1), norm(problem.signals), sqrt_or_zero(fit.misfits)
     errors, reached = _fit_errors(fit, norms), misfits <= limits
     clear = (misfits > 0.05 * norms) & (jnp.abs(misfits - limits) > 32 * errors)

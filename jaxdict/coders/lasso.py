@@ -30,6 +30,7 @@ from .tangents import penalised_tangent
 
 # Limits on the support of the pure-JAX active sets: the quick one, and the two stages of refinement.
 _QUICK_SLOTS, _FEW_SLOTS, _MAX_SLOTS = 256, 72, 512
+_FISTA_STEPS = 10_000  # Between those stages. What takes longer is quicker to refine.
 
 
 class PenalisedCoder(Coder):
@@ -49,7 +50,7 @@ class PenalisedCoder(Coder):
         positive: bool = False,
         *,
         tolerance: ArrayLike = 1e-6,
-        max_steps: int = 10_000,
+        max_steps: int = 50_000,
     ) -> None:
         self.l1, self.l2 = as_setting("l1", l1), as_setting("l2", l2)
         self.positive = bool(positive)
@@ -164,7 +165,7 @@ class Lasso(PenalisedCoder):
                 values, optimal, _ = refined(values, optimal, ~optimal, n_atoms)
                 return problem.codes(values, None, optimal)
             values, optimal, crowded = refined(values, optimal, ~optimal, min(quick_slots, _FEW_SLOTS))
-            values, converged = descend(problem, penalty, tolerance, self.max_steps, values, crowded)
+            values, converged = descend(problem, penalty, tolerance, min(self.max_steps, _FISTA_STEPS), values, crowded)
             optimal |= crowded & converged
             values, optimal, _ = refined(values, optimal, crowded & ~converged, min(n_atoms, _MAX_SLOTS))
             return problem.codes(values, None, optimal)
@@ -204,7 +205,7 @@ class GroupLasso(PenalisedCoder):
         positive: bool = False,
         *,
         tolerance: ArrayLike = 1e-6,
-        max_steps: int = 10_000,
+        max_steps: int = 50_000,
     ) -> None:
         super().__init__(l1, l2, positive, tolerance=tolerance, max_steps=max_steps)
         labels = np.asarray(groups)

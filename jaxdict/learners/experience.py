@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from typing import TypeVar
 
 import equinox as eqx
 import jax
@@ -10,8 +11,11 @@ from jaxtyping import Array, Bool, Float, Int
 
 from ..linalg import divide_or_zero
 
+Tree = TypeVar("Tree")
+
 _FAR = 4  # A difference in `log_power` that makes a batch far quieter or louder than usual.
 _MAX_DOUBTS = 3
+_MAX_BURSTS, _BURST_DECAY = 4, 0.995
 
 
 class Summary(eqx.Module):
@@ -22,6 +26,7 @@ class Summary(eqx.Module):
         log_peak: The mean logarithm of a signal's largest entry.
         log_power: The logarithm of a signal's mean energy.
         error: `|X − ZD| / |X|`.
+        saturation: The share of the energy in signals that one repeated value dominates, as a fill value does.
         shares: Each atom's sum of squared coefficients, over the signals' energy.
     """
 
@@ -29,36 +34,42 @@ class Summary(eqx.Module):
     log_peak: Float[Array, ""]
     log_power: Float[Array, ""]
     error: Float[Array, ""]
+    saturation: Float[Array, ""]
     shares: Float[Array, " atoms"]
+
+    @property
+    def saturated(self) -> Bool[Array, ""]:
+        return self.saturation > 0.5
 
 
 class Experience(eqx.Module):
     """What the batches have been like.
 
     Attributes:
-        signals: How many there have been.
+        signals: How many there have been. Those from before the level rose count for less.
         usual: A mean of the batches that favours recent ones.
         doubts: Steps in a row on a data set that is all fainter than the usual signal. A few are taken for silence.
             More show that it is new data in other units.
+        bursts: A fading count of loud batches that were fitted badly. A few leave `usual` as it is.
     """
 
     signals: Float[Array, ""]
     usual: Summary
     doubts: Int[Array, ""]
+    bursts: Float[Array, ""]
 
     @staticmethod
     def none(dictionary: Array) -> "Experience":
         zero = jnp.zeros((), dictionary.real.dtype)
-        usual = Summary(zero, zero, zero, zero, jnp.zeros(len(dictionary), zero.dtype))
-        return Experience(zero, usual, jnp.zeros((), jnp.int32))
+        usual = Summary(zero, zero, zero, zero, zero, jnp.zeros(len(dictionary), zero.dtype))
+        return Experience(zero, usual, jnp.zeros((), jnp.int32), zero)
 
     @property
     def outdated(self) -> Bool[Array, ""]:
         return self.doubts >= _MAX_DOUBTS
 
     def doubting(self, doubt: Bool[Array, ""], otherwise: "Experience") -> "Experience":
-        doubtful = dataclasses.replace(self, doubts=self.doubts + 1)
-        return jax.tree.map(functools.partial(jnp.where, doubt), doubtful, otherwise)
+        return _choose(doubt, dataclasses.replace(self, doubts=self.doubts + 1), otherwise)
 
     def usual_energy(self, log_unit: Array) -> Float[Array, ""]:
         """Of a whole batch, in units of `2 ** log_unit`. It is 0 before the first."""
@@ -67,7 +78,7 @@ class Experience(eqx.Module):
     def is_silent(self, batch: Summary) -> Bool[Array, ""]:
         """Whether the batch is far quieter than usual, and is not just the same signals in smaller units."""
         quiet = batch.log_power - self.usual.log_power < -_FAR
-        return (self.signals > 0) & quiet & ~self._fits(batch)
+        return (self.signals > 0) & quiet & ~self._fits(batch) & ~self.usual.saturated
 
     def is_burst(self, batch: Summary) -> Bool[Array, ""]:
         return (self.signals > 0) & (batch.log_power - self.usual.log_power > _FAR)
@@ -76,17 +87,20 @@ class Experience(eqx.Module):
         """What to multiply a batch's signals by.
 
         A burst is left no more than the loudest ordinary batch. If it is fitted badly too, it is left the usual error.
+        Once such bursts have come so often that they are part of the data, only a huge one is turned down.
         """
         usual = self.usual
         as_usual = jnp.exp2(jnp.clip(usual.log_power - batch.log_power, -200, 0) / 2)
         as_usual *= jnp.sqrt(jnp.maximum(divide_or_zero(usual.count, batch.count), 1))
-        factor = jnp.where(
-            batch.error > 1.5 * usual.error, divide_or_zero(usual.error + 1e-3, batch.error), 2 ** (_FAR / 2)
-        )
+        factor = jnp.where(self._fits_badly(batch), divide_or_zero(usual.error + 1e-3, batch.error), 2 ** (_FAR / 2))
+        factor = jnp.where(self.bursts > 2 * _MAX_BURSTS, 2.0 ** (2 * _FAR), factor)
         return jnp.where(self.is_burst(batch), jnp.minimum(as_usual * factor, 1), 1)
 
     def _fits(self, batch: Summary) -> Bool[Array, ""]:
         return batch.error <= 1.1 * self.usual.error
+
+    def _fits_badly(self, batch: Summary) -> Bool[Array, ""]:
+        return batch.error > 1.5 * self.usual.error
 
     def portion_of(self, batch: Summary) -> Float[Array, ""]:
         """For a batch of unknown origin: 1 if it is the only one there has ever been, and otherwise 0."""
@@ -103,35 +117,39 @@ class Experience(eqx.Module):
         return dataclasses.replace(self, usual=usual)
 
     def including(self, batch: Summary, portion: Array | float) -> "Experience":
-        """`portion` is the batch's part of the whole data set, or 0 in a stream.
+        """`portion` is the batch's part of the whole data set, or 0 in a stream."""
+        usual, burst = self.usual, self.is_burst(batch)
+        # A level that fill values may have set proves nothing, and they cannot raise one.
+        first = (self.signals == 0) | (usual.saturated & (batch.log_power - usual.log_power < -_FAR))
+        filled, noisy = burst & batch.saturated & ~usual.saturated, burst & self._fits_badly(batch)
+        bursts = jnp.where(noisy & ~filled, self.bursts + 1, self.bursts * _BURST_DECAY)
+        ignored = (batch.count == 0) | filled | (noisy & (bursts <= _MAX_BURSTS))
+        signals = jnp.where(first, 0, jnp.where(burst, self.signals / 2, self.signals)) + batch.count
+        later = signals, _choose(first, batch, self._moved_toward(batch, portion))
+        return Experience(
+            *_choose(ignored, (self.signals, usual), later), doubts=jnp.zeros_like(self.doubts), bursts=bursts
+        )
 
-        A new data set takes over within a few steps, and so do bursts that go on. In a stream, silence would
-        take many times as long as all that came before.
+    def _moved_toward(self, batch: Summary, portion: Array | float) -> Summary:
+        """A new data set takes over within a few steps, and so do bursts that go on.
+
+        In a stream, silence would take many times as long as the present level has lasted.
         """
         usual, silent, burst = self.usual, self.is_silent(batch), self.is_burst(batch)
         kept = divide_or_zero(self.signals, self.signals + batch.count) ** 2 * 4.0**-portion
-
-        def mean(old: Array, new: Array) -> Array:
-            return kept * old + (1 - kept) * new
-
         louder = jnp.exp2(jnp.clip(batch.log_power - usual.log_power, -60, _FAR))
         follows = (self._fits(batch) & (louder < 1)) | (silent & (portion > 0))
-        power = jnp.where(follows, jnp.maximum(louder, 1 / 4), mean(jnp.ones_like(kept), louder))
-        power = jnp.where(burst, jnp.maximum(power, 2), power)
-        heard = Summary(
-            mean(usual.count, batch.count),
-            mean(usual.log_peak, batch.log_peak),
-            usual.log_power + jnp.log2(power),
-            mean(usual.error, batch.error),
-            mean(usual.shares, batch.shares),
-        )
-        log_peak = usual.log_peak + jnp.where(burst, jnp.log2(power) / 2, 0)
-        unheard = Summary(usual.count, log_peak, heard.log_power, usual.error, usual.shares)
+        power = jnp.where(follows, jnp.maximum(louder, 1 / 4), kept + (1 - kept) * louder)
+        rise = jnp.log2(jnp.where(burst, jnp.maximum(power, 2), power))
+        # The error moves with a rising level, or the data from before a long burst would come back as silence.
+        mixed = _mix(usual, batch, jnp.where(burst, 3 / 4, jnp.where(silent, 1, kept)))
+        log_peak = jnp.where(burst, usual.log_peak + rise / 2, mixed.log_peak)
+        return dataclasses.replace(mixed, log_power=usual.log_power + rise, log_peak=log_peak)
 
-        def choose(first: Array, heard: Array, unheard: Array, old: Array) -> Array:
-            return jnp.where(
-                batch.count == 0, old, jnp.where(self.signals == 0, first, jnp.where(silent | burst, unheard, heard))
-            )
 
-        usual = jax.tree.map(choose, batch, heard, unheard, usual)
-        return Experience(self.signals + batch.count, usual, jnp.zeros_like(self.doubts))
+def _mix(old: Summary, new: Summary, kept: Float[Array, ""]) -> Summary:
+    return jax.tree.map(lambda old, new: kept * old + (1 - kept) * new, old, new)
+
+
+def _choose(condition: Bool[Array, ""], if_true: Tree, if_false: Tree) -> Tree:
+    return jax.tree.map(functools.partial(jnp.where, condition), if_true, if_false)

@@ -1,9 +1,9 @@
 """Digests of a run's settings and data, by which a checkpoint knows its own run."""
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
-import inspect
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -77,13 +77,22 @@ def _parts(value: Any) -> list[Any]:
     package = (value.__module__ or "").partition(".")[0]
     if package in _LIBRARIES:
         return [value.__qualname__]
-    variables = inspect.getclosurevars(value)
     parts = [value.__qualname__, value.__defaults__, value.__kwdefaults__]
     if package == "optax":  # A name is enough to tell its functions apart, and holds from one Python to the next.
-        return [*parts, variables.nonlocals]
+        return [*parts, _closure(value)]
     words = set(_words(value.__code__))
-    outside = {name: value.__globals__[name] for name in words & set(value.__globals__)} | dict(variables.nonlocals)
+    outside = {name: value.__globals__[name] for name in words & set(value.__globals__)} | _closure(value)
     return [*parts, value.__code__, [(name, _read_by(words, outside[name])) for name in sorted(outside)]]
+
+
+def _closure(function: types.FunctionType) -> dict[str, Any]:
+    """Whole numbers are read as floats, since some of optax's schedules convert theirs when first called."""
+    variables = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # A variable that was never set.
+            value = cell.cell_contents
+            variables[name] = float(value) if type(value) is int and abs(value) <= 2**53 else value
+    return variables
 
 
 def _words(code: types.CodeType) -> Iterator[str]:

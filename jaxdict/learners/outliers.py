@@ -18,6 +18,7 @@ class Loudness(NamedTuple):
     log_peak: Float[Array, ""]  # The batch's mean logarithm of a signal's largest entry.
     ceiling: Float[Array, ""]  # The batch's largest entry.
     ratios: Float[Array, " n"]  # Each signal's largest entry, over the typical one of this batch and the usual one.
+    at_ceiling: Bool[Array, " n"]  # That value dominates the signal, and another one too.
     filled: Bool[Array, " n"]  # A stand-in for "missing" makes the signal wild.
     few_wild: Bool[Array, ""]
     few_loud: Bool[Array, ""]
@@ -33,7 +34,10 @@ def measure_loudness(signals: Inexact[Array, "n features"], experience: Experien
     typical = divide_or_zero(total + usual.count * usual.log_peak, count + usual.count)
     ratios = jnp.where(counted, jnp.exp2(jnp.minimum(logs - typical, 126)), 0)
     others = jnp.where(sizes < 0.999 * peaks[:, None], sizes, 0).max(1)
-    spikes = (ratios > _WILD) & (others < peaks / 16)
+    dominated = others < peaks / 16
+    # Where most signals are flat, the typical one is tiny. A spike must then stand out from the largest too.
+    largest_plain = shards.max(jnp.where(counted & ~dominated, peaks, 0).max())
+    spikes = (ratios > _WILD) & dominated & (peaks > _LOUD * largest_plain)
     # Real events vary in size. A fill value repeats exactly, and is the largest or the smallest of the spikes.
     filled = spikes & (ratios > _ABSURD)
     for heights in (peaks, -peaks):
@@ -42,7 +46,9 @@ def measure_loudness(signals: Inexact[Array, "n features"], experience: Experien
     wild, loud = shards.sum(tuple(((ratios > limit) & ~filled).sum(dtype=logs.dtype) for limit in (_WILD, _LOUD)))
     few_wild = wild <= jnp.maximum((count + usual.count) / 8, 1)
     ceiling = shards.max(jnp.where(counted, peaks, 0).max())
-    return Loudness(divide_or_zero(total, count), ceiling, ratios, filled, few_wild, 2 * loud <= count)
+    at_ceiling = dominated & (peaks == ceiling)
+    at_ceiling &= shards.sum(at_ceiling.sum(dtype=jnp.int32)) > 1
+    return Loudness(divide_or_zero(total, count), ceiling, ratios, at_ceiling, filled, few_wild, 2 * loud <= count)
 
 
 def range_factors(loudness: Loudness, joint: bool) -> Float[Array, " n"]:

@@ -58,6 +58,7 @@ class _Totals(NamedTuple):
 
     energy: Float[Array, ""]
     misfit: Float[Array, ""]
+    energy_at_ceiling: Float[Array, ""]
     atom_energies: Float[Array, " atoms"]
 
 
@@ -126,7 +127,9 @@ def _code(coder: Coder, dictionary: Array, batch: Batch, experience: Experience)
 
 def _add_up(fit: _Fit, weights: Float[Array, " n"], shards: Shards) -> _Totals:
     atom_energies = sum_by_atom(fit.codes, weights[:, None] * abs_squared(fit.codes.values))
-    return shards.sum(_Totals((weights * fit.energies).sum(), (weights * fit.misfits).sum(), atom_energies))
+    energies = weights * fit.energies
+    at_ceiling = jnp.where(fit.loudness.at_ceiling, energies, 0)
+    return shards.sum(_Totals(energies.sum(), (weights * fit.misfits).sum(), at_ceiling.sum(), atom_energies))
 
 
 def _summarise(fit: _Fit, totals: _Totals, log_unit: Array) -> Summary:
@@ -135,6 +138,7 @@ def _summarise(fit: _Fit, totals: _Totals, log_unit: Array) -> Summary:
         log_peak=fit.loudness.log_peak,
         log_power=jnp.log2(jnp.where(totals.energy > 0, divide_or_zero(totals.energy, fit.size), 1)) + log_unit,
         error=sqrt_or_zero(divide_or_zero(totals.misfit, totals.energy)),
+        saturation=divide_or_zero(totals.energy_at_ceiling, totals.energy),
         shares=divide_or_zero(totals.atom_energies, totals.energy),
     )
 

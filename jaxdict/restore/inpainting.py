@@ -10,8 +10,8 @@ import numpy as np
 from jaxtyping import Array, Inexact, PRNGKeyArray
 
 from ..checks import Data, as_array, as_count, as_key, as_mask, is_traced, require_finite, working_dtype
-from ..coders.base import encode
-from ..coders.bayes import SparseBayes, posterior
+from ..coders.base import encode, guarded
+from ..coders.bayes import SparseBayes
 from ..coders.omp import OMP
 from ..dictionaries import dct_dictionary
 from ..learners.alternating import Alternating
@@ -156,7 +156,7 @@ def _refine(
 
     def estimate(patches: Array, seen: Array) -> tuple[Array, Array]:
         means = channel_means(patches, grid)
-        belief = posterior(coder, atoms, patches - means, seen)
+        belief = guarded(coder, SparseBayes.infer)(atoms, patches - means, seen)  # Rough variances will do.
         doubt = sqrt_or_zero(belief.variance.sum(1) + power / 8)
         weights = divide_or_zero(seen.astype(doubt.dtype).mean(1), doubt)
         return means + matmul(belief.mean, atoms), weights[:, None] * taper[None]
