@@ -168,9 +168,10 @@ def test_loud_events_are_learned_between_stretches_of_hum():
     assert history.error[-1] < 0.5 * history.error[9] and not history.skipped.any()
 
 
-def test_the_corners_in_a_flat_picture_are_not_taken_for_fill_values():
-    X = 1e-8 * normal(0, 512, 20)
-    X[:40] = (np.arange(20) <= np.arange(40)[:, None] % 19) - np.float32(0.02)
+@pytest.mark.parametrize(("rounding", "centred"), [(1e-8, False), (1e-8, True), (1e-15, True)])
+def test_the_corners_in_a_flat_picture_are_not_taken_for_fill_values(rounding, centred):
+    X, edges = rounding * normal(0, 512, 20), np.arange(20) <= np.arange(40)[:, None] % 19
+    X[:40] = edges - (edges.mean(1, keepdims=True) if centred else 0.02)
     learner = jd.Alternating(CODERS["omp"], RULES["ksvd"])
     assert not stream(learner, learner.init(TRUTH), [X] * 3)[1].skipped.any()
 

@@ -38,8 +38,10 @@ def measure_loudness(signals: Inexact[Array, "n features"], experience: Experien
     # Where most signals are flat, the typical one is tiny. A spike must then stand out from the largest too.
     largest_plain = shards.max(jnp.where(counted & ~dominated, peaks, 0).max())
     spikes = (ratios > _WILD) & dominated & (peaks > _LOUD * largest_plain)
-    # Real events vary in size. A fill value repeats exactly, and is the largest or the smallest of the spikes.
     filled = spikes & (ratios > _ABSURD)
+    # Real events vary in size. A fill value leaves the rest of its signal ordinary, repeats exactly,
+    # and is the largest or the smallest of the spikes.
+    spikes &= ratios * divide_or_zero(others, peaks) <= _WILD
     for heights in (peaks, -peaks):
         extreme = spikes & (heights >= shards.max(jnp.where(spikes, heights, -jnp.inf).max()))
         filled |= extreme & (shards.sum(extreme.sum(dtype=jnp.int32)) > 1)
