@@ -24,7 +24,7 @@ from .tiling import as_whole_signal, blend_patches, channel_means, checked_tilin
 
 _SAMPLE_SIZE = 32768
 _LEARNING_SPARSITY = 3  # More atoms than this overfit the few entries that a patch has.
-_BAYES_STEPS = 3  # Run further, the posterior grows too sure of a few atoms.
+_BAYES_STEPS = 4  # Run further, the posterior grows too sure of a few atoms.
 _MISFIT = 0.1  # What the atoms are not asked to explain, as a share of a typical patch.
 
 
@@ -125,7 +125,7 @@ def _inpaint(
         atoms = state.dictionary
     priors = abs_squared(encode(coder, atoms, patches[: _SAMPLE_SIZE // 4]).dense()).mean(0)
     label = "inpainting" if progress else None
-    filled = _refine(guess, usable, atoms, priors + priors.mean() / 100, power, grid, label)
+    filled = _refine(guess, usable, atoms, priors + priors.mean() / 500, power, grid, label)
     return jnp.where(mask, damaged, filled * scale)
 
 
@@ -157,7 +157,7 @@ def _refine(
     def estimate(patches: Array, seen: Array) -> tuple[Array, Array]:
         means = channel_means(patches, grid)
         belief = guarded(coder, SparseBayes.infer)(atoms, patches - means, seen)  # Rough variances will do.
-        doubt = sqrt_or_zero(belief.variance.sum(1) + power / 8)
+        doubt = sqrt_or_zero(belief.variance.sum(1) + power / 32)
         weights = divide_or_zero(seen.astype(doubt.dtype).mean(1), doubt)
         return means + matmul(belief.mean, atoms), weights[:, None] * taper[None]
 
