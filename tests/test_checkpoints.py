@@ -132,6 +132,7 @@ def test_a_schedule_is_the_same_once_it_has_been_used(file, name):
         stream(BATCHES, used.init(D), learner(51), checkpoint=file)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["class", "namespace"])
 def test_a_schedule_is_known_by_what_it_reads_of_a_configuration(file, kind):
     def run(**settings):

@@ -103,6 +103,7 @@ def test_sparse_matrices(kind):
         dense(D, sparse.coo_array((10**9, 10**4)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrap", [lambda rows: rows, list], ids=["array", "list of rows"])
 def test_estimators_take_masked_entries_for_missing(wrap):
     signals, labels = labelled(0)

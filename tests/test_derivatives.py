@@ -54,7 +54,7 @@ def check(function, *arguments, order=2, tolerance=1e-5):
             np.testing.assert_allclose(found, (above - below) / 2e-6, rtol=10 * tolerance, atol=10 * tolerance)
 
 
-@pytest.mark.parametrize("name", quick(CODERS, "omp", "lasso", "group", "bayes"))
+@pytest.mark.parametrize("name", quick(CODERS, "omp", "lasso", "group"))
 def test_first_and_second_derivatives_of_every_coder(name):
     mask = random_mask(0, (5, 6), 0.85)
     check(

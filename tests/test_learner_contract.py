@@ -60,7 +60,7 @@ def test_learns_from_the_observed_entries_alone(learner, path):
 @pytest.mark.parametrize(
     "coder", [jd.Lasso(0.1), jd.SparseBayes(0.25, steps=8)], ids=lambda coder: type(coder).__name__
 )
-@pytest.mark.parametrize("learner", quick(RULES, "mod", "block-descent"), indirect=True)
+@pytest.mark.parametrize("learner", quick(RULES, "block-descent"), indirect=True)
 def test_other_coders_learn_from_masked_minibatches(learner, coder):
     learner = jd.Alternating(coder, learner.update)
     state, history = learn(learner, np.where(MASK, X, np.nan), mask=MASK, batch_size=160, steps=300)
@@ -68,7 +68,8 @@ def test_other_coders_learn_from_masked_minibatches(learner, coder):
     assert jd.metrics.atoms_recovered(TRUTH, state.dictionary, 0.02) >= 11
 
 
-@pytest.mark.parametrize("learner", quick(RULES, "ksvd"), indirect=True)
+@pytest.mark.slow
+@pytest.mark.parametrize("learner", RULES, indirect=True)
 def test_learns_complex_atoms_from_a_real_start(learner):
     truth, _, X = planted(0, n=300, atoms=12, features=10, sparsity=2, noise=0.02, dtype=np.complex64)
     state, history = learn(learner, X, truth.real)

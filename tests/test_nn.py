@@ -32,6 +32,7 @@ def test_the_coding_layer_learns_its_atoms_and_a_valid_penalty():
     close(jd.nn.SparseCoding(jax.tree.map(jnp.negative, layer.coder), layer.dictionary)(X), layer(X))
 
 
+@pytest.mark.slow
 def test_lista_starts_as_ista_and_learns_to_beat_it():
     exact = jd.encode(jd.Lasso(0.2), D, X).dense()
     close(jd.nn.LISTA(D, 0.2, steps=1500)(X[0]), exact[0], 1e-3)

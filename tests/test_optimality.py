@@ -66,9 +66,8 @@ def rounding(D, X, Z, mask):
     return np.minimum(1e-6 * (norms + lengths), 1.3e-4 * norms) ** 2 / 2
 
 
-@pytest.mark.parametrize(
-    ("path", "positive"), [("native", False), ("native", True), slow("jax", False), ("jax", True)], indirect=["path"]
-)
+@pytest.mark.slow_in_jax
+@pytest.mark.parametrize("positive", [False, True])
 def test_the_lasso_is_at_the_optimum(path, positive):
     for name, (D, X) in problems(10).items():
         for mask, l1, l2 in [(WHOLE, 0, 0), (MASK, 0, 0), (MASK, 1e-3, 0), (WHOLE, 1e-3, 0), (MASK, 0.3, 1e-3)]:
@@ -228,7 +227,7 @@ def test_non_negative_least_squares(path):
 
 @pytest.mark.slow_in_jax
 @pytest.mark.parametrize(
-    "make", [lambda l1: jd.Lasso(l1), lambda l1: jd.GroupLasso(l1, GROUPS)], ids=["lasso", "group"]
+    "make", [lambda l1: jd.Lasso(l1), slow(lambda l1: jd.GroupLasso(l1, GROUPS))], ids=["lasso", "group"]
 )
 def test_a_small_penalty_leaves_no_residual(path, make):
     X = 2e4 * normal(3, 480, FEATURES)

@@ -26,9 +26,8 @@ RULES = {
     "block-descent": jd.BlockDescent(),
     "gradient": jd.Gradient(optax.sgd(10.0)),
 }
-# These cover each coder and each rule. The other pairs are slow tests.
+# These cover each rule and the main coders. The other pairs are slow tests.
 QUICK = {*(("omp", rule) for rule in RULES), ("lasso", "block-descent"), ("lasso", "ksvd"), ("bayes", "mod")}
-QUICK |= {("bayes-cut", "ksvd"), ("group-lasso", "gradient"), ("joint-lasso", "block-descent")}
 
 
 def signals(seed, count=512):
@@ -228,7 +227,7 @@ OPTIMISERS = {
 }
 
 
-@pytest.mark.parametrize("name", quick(OPTIMISERS, "lbfgs", "multi-steps", "schedule-free"))
+@pytest.mark.parametrize("name", quick(OPTIMISERS, "multi-steps", "schedule-free"))
 def test_any_optimiser_learns_and_starts_a_replaced_atom_afresh(name):
     rule, X = jd.Gradient(OPTIMISERS[name]), signals(0, 1000)
     learner = jd.Alternating(jd.OMP(3), rule)

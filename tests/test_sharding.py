@@ -47,10 +47,10 @@ CODERS = {"omp": jd.OMP(2), "lasso": jd.Lasso(0.1), "bayes": jd.SparseBayes(0.1,
 @pytest.mark.parametrize(
     ("mode", "path", "name"),
     [
-        *(("explicit", "native", "omp"), ("auto", "native", "lasso"), ("shard_map", "jax", "omp")),
+        *(("explicit", "native", "omp"), ("auto", "native", "lasso")),
         *(slow("explicit", "native", "bayes"), slow("explicit", "jax", "lasso"), slow("auto", "jax", "omp")),
         *(slow("shard_map", "native", name) for name in CODERS),
-        *(slow("shard_map", "jax", name) for name in ("lasso", "bayes")),
+        *(slow("shard_map", "jax", name) for name in CODERS),
     ],
     indirect=["path"],
 )
@@ -77,7 +77,7 @@ LEARNERS = {
 @pytest.mark.parametrize(
     ("mode", "path", "name"),
     [
-        *(("auto", "native", "ksvd"), ("shard_map", "native", "block-descent")),
+        *(slow("auto", "native", "ksvd"), ("shard_map", "native", "block-descent")),
         *(slow("explicit", "native", name) for name in LEARNERS),
         *(slow("shard_map", "native", name) for name in LEARNERS if name != "block-descent"),
         *(slow("shard_map", "jax", "ksvd"), slow("explicit", "jax", "block-descent")),
@@ -106,7 +106,8 @@ def test_fddl(mode):
     compare(mode, learn, *labelled(0, sizes=(1000, 238, 2)))
 
 
-@pytest.mark.parametrize("kind", [AxisType.Explicit, slow(AxisType.Auto)])
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto])
 def test_eager_calls_and_streams_over_part_of_a_mesh(kind, tmp_path):
     learner, batches = LEARNERS["block-descent"][0], np.split(X, 2)
     options = {"key": KEY, "validation": X[:33]}

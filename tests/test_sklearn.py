@@ -34,6 +34,7 @@ def test_transform_uses_the_coder_that_fit_did(path):
     assert jd.metrics.atoms_recovered(TRUTH, model.components_) == 12
 
 
+@pytest.mark.slow_in_jax
 def test_partial_fit_goes_on_and_nan_is_missing(path):
     model = DictionaryLearning(coder=jd.OMP(2), dict_init=TRUTH + 0.15, batch_size=100)
     holed = np.where(random_mask(0, X.shape, 0.9), X, np.nan)

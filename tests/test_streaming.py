@@ -31,6 +31,7 @@ def test_padding_changes_nothing_and_every_signal_counts_once():
     chex.assert_trees_all_close(state, expected, atol=1e-4)
 
 
+@pytest.mark.slow_in_jax
 def test_uneven_batches_do_not_recompile():
     stream(BATCHES[:1])
     with compilations() as events:
