@@ -9,7 +9,7 @@ import jaxdict as jd
 os.environ["MPLBACKEND"] = "agg"
 # Compiling takes most of the suite's time, and these shorten it, in child processes too.
 # test_default_flags.py runs each coder, rule and restoration without them.
-QUICK_COMPILING = ["--xla_backend_optimization_level=0", "--xla_cpu_parallel_codegen_split_count=1"]
+QUICK_COMPILING = ["--xla_backend_optimization_level=1", "--xla_cpu_parallel_codegen_split_count=1"]
 if jax.__version_info__ < (0, 11):
     QUICK_COMPILING.append("--xla_cpu_use_fusion_emitters=false")
 os.environ.setdefault("XLA_FLAGS", " ".join(QUICK_COMPILING))
@@ -23,6 +23,13 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("slow_in_jax") and item.callspec.params["path"] == "jax":
             item.add_marker(pytest.mark.slow)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """Unoptimised code compiles sooner still, but can run ten times as long."""
+    as_users_compile = not os.environ["XLA_FLAGS"]
+    jax.config.update("jax_disable_most_optimizations", not (as_users_compile or item.get_closest_marker("optimised")))
 
 
 @pytest.fixture(params=["native", "jax"])

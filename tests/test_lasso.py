@@ -44,6 +44,7 @@ def dictionaries(seed):
 
 @pytest.mark.parametrize("positive", [False, True])
 @pytest.mark.slow_in_jax
+@pytest.mark.optimised
 def test_the_optimum_is_reached_at_any_support_size(path, x64, positive):
     X = np.round(2 * normal(5, 300, 20, dtype=float))
     for name, D in dictionaries(0).items():
@@ -65,6 +66,7 @@ def test_the_optimum_is_reached_at_any_support_size(path, x64, positive):
 
 @pytest.mark.parametrize("name", ["coherent", "near duplicates"])
 @pytest.mark.slow_in_jax
+@pytest.mark.optimised
 def test_rounding_does_not_build_up_over_long_searches(path, name):
     D, X = dictionaries(1)[name].astype("f"), np.round(2 * normal(6, 9000, 20))
     codes = jd.encode(jd.Lasso(0.02), D, X[3600:4800])

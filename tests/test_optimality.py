@@ -68,6 +68,7 @@ def rounding(D, X, Z, mask):
 
 @pytest.mark.slow_in_jax
 @pytest.mark.parametrize("positive", [False, True])
+@pytest.mark.optimised
 def test_the_lasso_is_at_the_optimum(path, positive):
     for name, (D, X) in problems(10).items():
         for mask, l1, l2 in [(WHOLE, 0, 0), (MASK, 0, 0), (MASK, 1e-3, 0), (WHOLE, 1e-3, 0), (MASK, 0.3, 1e-3)]:
@@ -217,6 +218,7 @@ def test_complex_bayes_meets_its_tolerance():
 
 
 @pytest.mark.slow_in_jax
+@pytest.mark.optimised
 def test_non_negative_least_squares(path):
     X = normal(3, 480, FEATURES)
     Z, ok = solved(jd.Lasso(0, positive=True), GAUSSIAN, X, None)
@@ -229,6 +231,7 @@ def test_non_negative_least_squares(path):
 @pytest.mark.parametrize(
     "make", [lambda l1: jd.Lasso(l1), slow(lambda l1: jd.GroupLasso(l1, GROUPS))], ids=["lasso", "group"]
 )
+@pytest.mark.optimised
 def test_a_small_penalty_leaves_no_residual(path, make):
     X = 2e4 * normal(3, 480, FEATURES)
     Z, _ = solved(make(0.001), GAUSSIAN, X, None)

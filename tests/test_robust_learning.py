@@ -81,6 +81,7 @@ UNUSUAL = {
     ("coder", "rule"),
     [pair if pair in QUICK else slow(*pair) for pair in itertools.product(CODERS, RULES)],
 )
+@pytest.mark.optimised
 def test_no_batch_wrecks_a_good_dictionary(coder, rule):
     learner = jd.Alternating(CODERS[coder], RULES[rule])
     fresh = learner.init(TRUTH)
