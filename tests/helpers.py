@@ -9,10 +9,20 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import optax
 import pytest
+
+import jaxdict as jd
 
 KEY = jax.random.key(0)
 ROOT = Path(__file__).parent.parent
+UPDATE_RULES = {
+    "mod": jd.MOD(),
+    "ksvd": jd.KSVD(),
+    "ksvd-exact": jd.KSVD(exact=True),
+    "block-descent": jd.BlockDescent(),
+    "gradient": jd.Gradient(optax.sgd(1.8)),
+}
 
 
 def slow(*values):

@@ -3,23 +3,15 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 import references
-from helpers import KEY, close, normal, quick, random_mask, slow, unit
+from helpers import KEY, UPDATE_RULES, close, normal, quick, random_mask, slow, unit
 from outsiders import Jacobi
 from scipy.optimize import minimize
 
 import jaxdict as jd
 
-RULES = {
-    "mod": jd.MOD(),
-    "ksvd": jd.KSVD(),
-    "ksvd-exact": jd.KSVD(exact=True),
-    "block-descent": jd.BlockDescent(),
-    "gradient": jd.Gradient(optax.sgd(1.8)),
-    "users": Jacobi(),
-}
+RULES = UPDATE_RULES | {"users": Jacobi()}
 # Non-negative atoms of four entries. The start has a duplicate, so that upkeep has to act.
 TRUTH = unit(np.where(normal(0, 10, 24).argsort(1) < 4, 0.5 + abs(normal(1, 10, 24)), 0)).astype("f")
 X = np.einsum("nk,nkf->nf", 0.5 + abs(normal(2, 400, 2)), TRUTH[normal(3, 400, 10).argsort(1)[:, :2]])

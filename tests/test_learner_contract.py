@@ -3,32 +3,24 @@
 import chex
 import jax
 import numpy as np
-import optax
 import pytest
-from helpers import KEY, close, compilations, planted, quick, random_mask, slow, unit
+from helpers import KEY, UPDATE_RULES, close, compilations, planted, quick, random_mask, slow, unit
 
 import jaxdict as jd
 
-RULES = {
-    "mod": jd.MOD(),
-    "ksvd": jd.KSVD(),
-    "ksvd-exact": jd.KSVD(exact=True),
-    "block-descent": jd.BlockDescent(),
-    "gradient": jd.Gradient(optax.sgd(1.8)),
-}
 TRUTH, _, X = planted(0, n=300, atoms=12, features=10, sparsity=2, noise=0.02)
 START = unit(TRUTH + 0.5 * planted(1, atoms=12, features=10)[0])
 MASK = random_mask(2, X.shape, 0.85)
 
 
-@pytest.fixture(params=RULES)
+@pytest.fixture(params=UPDATE_RULES)
 def learner(request):
-    return jd.Alternating(jd.OMP(2), RULES[request.param])
+    return jd.Alternating(jd.OMP(2), UPDATE_RULES[request.param])
 
 
 # The rules with a kernel are quick tests in pure JAX too. For the others, only the coder would differ.
-ON_PATHS = [(name, "native") for name in RULES]
-ON_PATHS += [(name, "jax") if name in ("ksvd", "block-descent") else slow(name, "jax") for name in RULES]
+ON_PATHS = [(name, "native") for name in UPDATE_RULES]
+ON_PATHS += [(name, "jax") if name in ("ksvd", "block-descent") else slow(name, "jax") for name in UPDATE_RULES]
 on_paths = pytest.mark.parametrize(("learner", "path"), ON_PATHS, indirect=True)
 
 
@@ -60,7 +52,7 @@ def test_learns_from_the_observed_entries_alone(learner, path):
 @pytest.mark.parametrize(
     "coder", [jd.Lasso(0.1), jd.SparseBayes(0.25, steps=8)], ids=lambda coder: type(coder).__name__
 )
-@pytest.mark.parametrize("learner", quick(RULES, "block-descent"), indirect=True)
+@pytest.mark.parametrize("learner", quick(UPDATE_RULES, "block-descent"), indirect=True)
 def test_other_coders_learn_from_masked_minibatches(learner, coder):
     learner = jd.Alternating(coder, learner.update)
     state, history = learn(learner, np.where(MASK, X, np.nan), mask=MASK, batch_size=160, steps=300)
@@ -69,7 +61,7 @@ def test_other_coders_learn_from_masked_minibatches(learner, coder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("learner", RULES, indirect=True)
+@pytest.mark.parametrize("learner", UPDATE_RULES, indirect=True)
 def test_learns_complex_atoms_from_a_real_start(learner):
     truth, _, X = planted(0, n=300, atoms=12, features=10, sparsity=2, noise=0.02, dtype=np.complex64)
     state, history = learn(learner, X, truth.real)
@@ -98,19 +90,19 @@ def test_the_units_of_the_data_do_not_matter(learner, path, scale):
     close(learn(learner, X * np.float32(scale))[0].dictionary, learn(learner)[0].dictionary)
 
 
-@pytest.mark.parametrize("learner", quick(RULES, "mod"), indirect=True)
+@pytest.mark.parametrize("learner", quick(UPDATE_RULES, "mod"), indirect=True)
 def test_fewer_signals_than_atoms(learner):
     assert_unit_atoms(learn(learner, X[:3], jd.sample_dictionary(KEY, X[:3], 12))[0].dictionary)
 
 
-@pytest.mark.parametrize("learner", quick(RULES, "ksvd", "gradient"), indirect=True)
+@pytest.mark.parametrize("learner", quick(UPDATE_RULES, "ksvd", "gradient"), indirect=True)
 def test_dead_atoms_come_back(learner):
     learner = jd.Alternating(jd.OMP(1), learner.update)
     state, history = learn(learner, np.repeat(np.eye(3), 10, axis=0), np.eye(3)[[0, 0, 1]])
     assert jd.metrics.atoms_recovered(np.eye(3), state.dictionary) == 3 and history.error[-1] < 1e-5
 
 
-@pytest.mark.parametrize("learner", quick(RULES, "ksvd"), indirect=True)
+@pytest.mark.parametrize("learner", quick(UPDATE_RULES, "ksvd"), indirect=True)
 def test_signs_do_not_cancel(learner):
     state, _ = learn(jd.Alternating(jd.OMP(1), learner.update), [[-3, -4], [-6, -8]], [[1, 0]])
     close(np.abs(state.dictionary), [[0.6, 0.8]], 1e-2)
@@ -118,7 +110,7 @@ def test_signs_do_not_cancel(learner):
 
 @pytest.mark.parametrize(
     ("learner", "path"),
-    [("ksvd", "native"), ("block-descent", "native"), *(slow(name, "jax") for name in RULES)],
+    [("ksvd", "native"), ("block-descent", "native"), *(slow(name, "jax") for name in UPDATE_RULES)],
     indirect=True,
 )
 def test_vmap_equals_a_loop(learner, path):

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import optax
 import pytest
-from helpers import KEY, close, normal, quick, slow, unit
+from helpers import KEY, UPDATE_RULES, close, normal, quick, slow, unit
 
 import jaxdict as jd
 
@@ -19,13 +19,7 @@ CODERS = {
     "group-lasso": jd.GroupLasso(0.1, np.arange(50)),
     "joint-lasso": jd.JointLasso(0.01),
 }
-RULES = {
-    "mod": jd.MOD(),
-    "ksvd": jd.KSVD(),
-    "ksvd-exact": jd.KSVD(exact=True),
-    "block-descent": jd.BlockDescent(),
-    "gradient": jd.Gradient(optax.sgd(10.0)),
-}
+RULES = UPDATE_RULES | {"gradient": jd.Gradient(optax.sgd(10.0))}
 # These cover each rule and the main coders. The other pairs are slow tests.
 QUICK = {*(("omp", rule) for rule in RULES), ("lasso", "block-descent"), ("lasso", "ksvd"), ("bayes", "mod")}
 

@@ -229,7 +229,7 @@ def merge_repeats(codes: Codes) -> Codes:
         table = jnp.full_like(codes.indices, slots, jnp.int32, (count, codes.n_atoms))
         first = table.at[rows, codes.indices].min(jnp.broadcast_to(positions, (count, slots)))[rows, codes.indices]
     values = jnp.zeros_like(codes.values).at[rows, first].add(codes.values)
-    return dataclasses.replace(codes, values=values, indices=jnp.where(values != 0, codes.indices, 0), status=status)
+    return dataclasses.replace(codes, values=values, indices=padded_indices(values, codes.indices), status=status)
 
 
 @functools.partial(jax.jit, static_argnums=2)

@@ -17,7 +17,7 @@ def class_pca(key: PRNGKeyArray, signals: Float[Array, "n features"], classes: C
     Subspace iteration needs no features × features matrix. Where a class has fewer directions than
     atoms, the spare atoms are signals of that class.
     """
-    (count, features) = signals.shape
+    count, features = signals.shape
     n_classes = classes.members.shape[1]
     size = classes.atoms_per_class
     rank = min(size, features)

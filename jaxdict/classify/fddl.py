@@ -214,7 +214,7 @@ class FDDL(Classifier, Learner[FDDLState]):
 
     def _members(self, batch: Batch, dtype: Any) -> tuple[Array, Classes]:
         """The signals, 0 where missing or left out, and their classes."""
-        signals = (zero_missing(batch.signals, batch.mask)).astype(dtype)
+        signals = zero_missing(batch.signals, batch.mask).astype(dtype)
         usable = jnp.isfinite(jnp.sum(signals**2, 1)) & (True if batch.mask is None else batch.mask.any(1))
         members = jax.nn.one_hot(jnp.where(usable, jnp.asarray(batch.labels), -1), self.n_classes, dtype=dtype)
         return jnp.where(members.any(1)[:, None], signals, 0), Classes.of(members, self.atoms_per_class, batch.shards)

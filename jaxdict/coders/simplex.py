@@ -119,8 +119,7 @@ def _lift(dictionary: Array, signals: Array, mask: Array | None) -> tuple[Array,
     weights = divide_or_zero(jnp.full_like(norms, jnp.where(norms > 0, norms, jnp.inf).min()), norms) ** 2
     centre = lax.stop_gradient(divide_or_zero(matmul(weights, dictionary), weights.sum()))[None]
     dictionary = dictionary - centre
-    signals = signals - centre
-    signals = zero_missing(signals, mask)
+    signals = zero_missing(signals - centre, mask)
 
     distances = lax.stop_gradient(normalise(dictionary)[1])
     apart = distances > 64 * epsilon(norms) * norms

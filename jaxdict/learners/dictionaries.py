@@ -49,7 +49,7 @@ def _sample(layout: Layout, key: PRNGKeyArray, signals: Array, mask: Array | Non
     def local(shards: Shards, key: PRNGKeyArray, signals: Array, mask: Array | None) -> Array:
         signals = zero_missing(signals, mask)
         signals = signals.reshape(-1, signals.shape[-1]).astype(working_dtype(signals))
-        (order_key, fill_key) = jax.random.split(key)
+        order_key, fill_key = jax.random.split(key)
         count = len(signals)
         ranks = shuffled(order_key, shards.index * count + jnp.arange(count), shards.count * count).astype(jnp.float32)
         usable = jnp.isfinite(signals).all(1) & (signals != 0).any(1)

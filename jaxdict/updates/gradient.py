@@ -52,7 +52,7 @@ class Gradient(UpdateRule):
         def loss(atoms: Array) -> Array:
             change = batch.constraint.unit_atoms(atoms, dictionary) - dictionary
             moved = combine(batch.codes.values, batch.codes.indices, change)
-            misfit = abs_squared(batch.residuals - (zero_missing(moved, batch.mask)))
+            misfit = abs_squared(batch.residuals - zero_missing(moved, batch.mask))
             return divide_or_zero(
                 batch.shards.sum(misfit.sum()) + (batch.inertia[:, None] * abs_squared(change)).sum(), 2 * energy
             )

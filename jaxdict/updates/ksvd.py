@@ -134,7 +134,7 @@ class _RestrictedError(NamedTuple):
         return self.targets - (self.refitted(atom) if refit else self).values * self.masked_atom(atom)
 
     def masked_atom(self, atom: Array) -> Array:
-        return atom[None] if self.observed is None else jnp.where(self.observed, atom[None], 0)
+        return zero_missing(atom[None], self.observed)
 
     def refitted(self, atom: Array) -> "_RestrictedError":
         products = (self.targets * atom.conj()[None]).sum(1)
@@ -214,7 +214,7 @@ def _sparse_sweep(options: _Options, sweep: _Sweep, on_cpu: bool) -> Array:
     """Sorts the non-zeros by atom, then visits each atom's run of them, a block at a time."""
     dictionary, residuals, indices, values, mask, inertia, _, ridges = sweep
     n_atoms = len(dictionary)
-    (count, slots) = values.shape
+    count, slots = values.shape
     block = min(max(count * slots // n_atoms // 2, 16), 256 if on_cpu else 8192, count)
     atom_of, order = lax.sort_key_val(
         jnp.where(values != 0, indices, n_atoms).ravel(),

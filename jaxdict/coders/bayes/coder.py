@@ -6,7 +6,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
 from ..._core.checks import Data, as_count, as_setting, as_weights, require_instance
-from ..._core.codes import Codes, at_slots
+from ..._core.codes import Codes, at_slots, padded_indices
 from ..._core.linalg import widen
 from ..._runtime.fields import field
 from ..._runtime.sharding import vary_like
@@ -137,4 +137,4 @@ def _cut(codes: Codes, slots: int, dictionary: Array, signals: Array, mask: Arra
     values = jnp.where(too_many, widen(refitted.values, slots, 1), at_slots(codes.values, largest))
     indices = jnp.where(too_many, widen(refitted.indices, slots, 1), largest)
     status = jnp.maximum(codes.status, jnp.where(too_many[:, 0], refitted.status, 0))
-    return Codes(values, jnp.where(values != 0, indices, 0), status, len(dictionary))
+    return Codes(values, padded_indices(values, indices), status, len(dictionary))

@@ -42,7 +42,7 @@ def whiten(problem: Problem, priors: Float[Array, "n atoms"], noise: Float[Array
     raised, takes out the large part, and a second one resolves the rest (shifted Cholesky QR).
     """
     dictionary = problem.dictionary
-    (count, features) = problem.signals.shape
+    count, features = problem.signals.shape
     weights = (priors if problem.mask_factors is None else priors * problem.mask_factors**2).astype(dictionary.dtype)
     # With the atoms' outer products laid out, the covariances are one matrix product over the chunk.
     if count > 1 and dictionary.size * features <= 1 << 24:

@@ -143,6 +143,7 @@ class RestrictedOMP(OMP):
         mask_factors = jnp.where(self.allowed, problem.mask_factors, 0)
         return super().solve_problem(dataclasses.replace(problem, mask_factors=mask_factors))
 
+    # Overriding `solve_problem` drops OMP's kernel and tangent rule. Both still hold, so they are stated again.
     def cpu_kernel(self, dictionary: Array) -> Kernel | None:
         return super().cpu_kernel(dictionary)
 
