@@ -129,7 +129,7 @@ class ActiveSet {
   }
 
   // Returns the worst violator that would be left.
-  Index add(Index atom, T sign, T value, T pivot) {
+  [[gnu::always_inline]] Index add(Index atom, T sign, T value, T pivot) {
     const T* row = signal_->gram_row(atom);
     if (l2_ > 0) {
       std::copy_n(row, signal_->width, row_.data());
@@ -160,7 +160,7 @@ class ActiveSet {
   }
 
   // Returns whether any atom was dropped.
-  bool walk_to_minimum() {
+  [[gnu::always_inline]] bool walk_to_minimum() {
     for (bool dropped = false;; dropped = true) {
       const Index blocking = support_.walk(values_, signs_, fitted_);
       if (blocking < 0) return dropped;
@@ -180,8 +180,8 @@ class ActiveSet {
     const Signal<T>& signal = *signal_;
     if (signal.gram) {
       std::copy_n(initial_.data(), signal.width, signal.correlations);
-      for (Index i = 0; i < size(); ++i)
-        add_scaled(signal.correlations, -values_[i], signal.gram_row(atoms()[i]), signal.width);
+      // `add` has read each of these rows, so they are filled in.
+      subtract_rows(signal.correlations, values(), signal.gram, size(), signal.width, atoms());
     } else {
       signal.correlate(signal.residual(atoms(), values_, size()), signal.correlations);
     }

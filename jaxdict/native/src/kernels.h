@@ -1,5 +1,6 @@
 // Every kernel. module.cc includes this once for each instruction set, inside a namespace that
 // defines kVectorBytes and kRegisters, so these files have no guards and include nothing else.
+// A unit this large uses up GCC's budget for inlining, so calls that slow an inner loop are marked `always_inline`.
 
 #include "simd.h"
 // Parts that the coders share.

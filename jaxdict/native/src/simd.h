@@ -73,20 +73,22 @@ inline void add_scaled(T* to, T factor, const T* from, Index size) {
   for (; i < size; ++i) to[i] += factor * from[i];
 }
 
-// to -= the sum of `count` consecutive rows, each times its factor.
+// to -= the sum of `count` rows, each times its factor. They are the `chosen` ones, or else the first.
 template <class T>
-inline void subtract_rows(T* to, const T* factors, const T* rows, Index count, Index size) {
+inline void subtract_rows(T* to, const T* factors, const T* rows, Index count, Index size,
+                          const Index* chosen = nullptr) {
   constexpr Index kBlock = 4;
+  const auto row = [=](Index i) { return rows + (chosen ? chosen[i] : i) * size; };
   Index first = 0;
   for (; first + kBlock * kLanes<T> <= size; first += kBlock * kLanes<T>) {
     Vector<T> block[kBlock];
     for (Index v = 0; v < kBlock; ++v) block[v] = load(to + first + v * kLanes<T>);
     for (Index i = 0; i < count; ++i) {
-      for (Index v = 0; v < kBlock; ++v) block[v] -= factors[i] * load(rows + i * size + first + v * kLanes<T>);
+      for (Index v = 0; v < kBlock; ++v) block[v] -= factors[i] * load(row(i) + first + v * kLanes<T>);
     }
     for (Index v = 0; v < kBlock; ++v) store(to + first + v * kLanes<T>, block[v]);
   }
-  for (Index i = 0; first < size && i < count; ++i) add_scaled(to + first, -factors[i], rows + i * size + first, size - first);
+  for (Index i = 0; first < size && i < count; ++i) add_scaled(to + first, -factors[i], row(i) + first, size - first);
 }
 
 // Returns false if the vector has no direction.
@@ -102,7 +104,7 @@ inline bool normalise(T* vector, Index size) {
 template <class T>
 class BestScore {
  public:
-  BestScore() {
+  [[gnu::always_inline]] BestScore() {
     std::decay_t<decltype(next_[0])> ranks[kLanes<T>];
     for (Index lane = 0; lane < kLanes<T>; ++lane) ranks[lane] = kFirst - lane;
     std::memcpy(&next_, ranks, sizeof ranks);
