@@ -170,7 +170,8 @@ class Alternating(Learner[AlternatingState]):
             idle = jnp.where(replaced, 0, idle)
             experience = experience.forget(replaced)
 
-        dictionary = jnp.where(frozen, state.dictionary, dictionary)  # Normalising again would move their last digits.
+        if frozen.any():  # Only then, since it keeps the incoming dictionary in memory to the end of the step.
+            dictionary = jnp.where(frozen, state.dictionary, dictionary)  # Normalising moved their last digits.
         info = AlternatingInfo(*weighted.figures, replaced=replaced.sum(dtype=jnp.int32))
         return dataclasses.replace(state, dictionary=dictionary, memory=memory, idle=idle, experience=experience), info
 
