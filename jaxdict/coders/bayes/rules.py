@@ -1,4 +1,4 @@
-"""The two ways to re-estimate the prior variances and the noise. native/src/bayes.h has both too."""
+"""The two ways to re-estimate the prior variances and the noise. native/src/bayes.cc has both too."""
 
 import abc
 from typing import ClassVar

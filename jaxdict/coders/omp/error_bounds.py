@@ -1,4 +1,4 @@
-"""Finds the signals whose quick OMP fit rounding may have spoiled. native/src/omp.h has the same rules."""
+"""Finds the signals whose quick OMP fit rounding may have spoiled. native/src/omp.cc has the same rules."""
 
 import jax
 import jax.numpy as jnp

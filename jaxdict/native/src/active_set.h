@@ -1,6 +1,12 @@
 // The lasso by an active set: add the atom that most violates the optimality conditions, then walk
 // to the minimum over the support, dropping atoms whose coefficients reach zero. Every round lowers
 // the objective, so ties and duplicate atoms need no special care.
+#pragma once
+
+#include "multiplier.h"
+#include "support.h"
+
+JAXDICT_BEGIN_TARGET
 
 template <class T, bool Positive>
 struct LassoRanking {
@@ -129,7 +135,7 @@ class ActiveSet {
   }
 
   // Returns the worst violator that would be left.
-  [[gnu::always_inline]] Index add(Index atom, T sign, T value, T pivot) {
+  Index add(Index atom, T sign, T value, T pivot) {
     const T* row = signal_->gram_row(atom);
     if (l2_ > 0) {
       std::copy_n(row, signal_->width, row_.data());
@@ -160,7 +166,7 @@ class ActiveSet {
   }
 
   // Returns whether any atom was dropped.
-  [[gnu::always_inline]] bool walk_to_minimum() {
+  bool walk_to_minimum() {
     for (bool dropped = false;; dropped = true) {
       const Index blocking = support_.walk(values_, signs_, fitted_);
       if (blocking < 0) return dropped;
@@ -281,3 +287,5 @@ class ActiveSet {
   Index next_ = -1, steps_ = 0, checks_ = 0;
   Verdict verdict_ = kOpen;
 };
+
+JAXDICT_END_TARGET

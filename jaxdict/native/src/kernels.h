@@ -1,22 +1,44 @@
-// Every kernel. module.cc includes this once for each instruction set, inside a namespace that
-// defines kVectorBytes and kRegisters, so these files have no guards and include nothing else.
-// A unit this large uses up GCC's budget for inlining, so calls that slow an inner loop are marked `always_inline`.
+// The kernels. Each is a .cc file, which is compiled once for each instruction set.
+#pragma once
 
-#include "simd.h"
-// Parts that the coders share.
-#include "rounding.h"
-#include "qr.h"
-#include "signals.h"
-#include "support.h"
-#include "whitener.h"
-// Parts of the lasso's solver. OMP falls back on the last too.
-#include "multiplier.h"
-#include "active_set.h"
-#include "widened.h"
-#include "refinement.h"
-// One `run(task, queue)` each.
-#include "bayes.h"
-#include "ksvd.h"
-#include "lasso.h"
-#include "omp.h"
-#include "sweep.h"
+#include <algorithm>
+#include <atomic>
+
+#include "tasks.h"
+
+namespace jaxdict {
+
+// The items of a task, which its threads take a few at a time.
+class Queue {
+ public:
+  Queue(Index count, Index grain) : count_(count), grain_(grain) {}
+
+  bool take(Index& begin, Index& end) {
+    begin = next_.fetch_add(grain_, std::memory_order_relaxed);
+    end = std::min(begin + grain_, count_);
+    return begin < count_;
+  }
+
+ private:
+  const Index count_, grain_;
+  std::atomic<Index> next_{0};
+};
+
+#define JAXDICT_DECLARE_KERNEL(Task)               \
+  void work_on(const Task<float>& task, Queue& queue); \
+  void work_on(const Task<double>& task, Queue& queue);
+
+#define JAXDICT_DECLARE_KERNELS(instructions) \
+  namespace instructions {                    \
+  JAXDICT_DECLARE_KERNEL(BayesTask)           \
+  JAXDICT_DECLARE_KERNEL(KsvdTask)            \
+  JAXDICT_DECLARE_KERNEL(LassoTask)           \
+  JAXDICT_DECLARE_KERNEL(OmpTask)             \
+  JAXDICT_DECLARE_KERNEL(SweepTask)           \
+  }
+
+JAXDICT_DECLARE_KERNELS(baseline)
+JAXDICT_DECLARE_KERNELS(avx2)
+JAXDICT_DECLARE_KERNELS(avx512)
+
+}  // namespace jaxdict

@@ -1,58 +1,15 @@
-// The library's entry points: compiles the kernels for each instruction set, and picks one at run time.
+// The library's entry points: takes XLA's calls, and hands each to the kernel for this CPU's instruction set.
+#include <sys/mman.h>
 
-#include <algorithm>
-#include <cmath>
 #include <cstdlib>
-#include <cstring>
-#include <limits>
-#include <new>
-#include <numeric>
-#include <optional>
 #include <string_view>
-#include <utility>
-#include <vector>
 
 #include "parallel.h"
-#include "tasks.h"
 
 #define JAXDICT_EXPORT extern "C" __attribute__((visibility("default")))
-#define JAXDICT_PRAGMA(text) _Pragma(#text)
-#ifdef __clang__
-#define JAXDICT_BEGIN_TARGET(features) \
-  JAXDICT_PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
-#define JAXDICT_END_TARGET JAXDICT_PRAGMA(clang attribute pop)
-#else
-#define JAXDICT_BEGIN_TARGET(features) JAXDICT_PRAGMA(GCC push_options) JAXDICT_PRAGMA(GCC target(features))
-#define JAXDICT_END_TARGET JAXDICT_PRAGMA(GCC pop_options)
-#endif
 
 namespace jaxdict {
 namespace {
-
-namespace baseline {  // SSE2 on x86-64, NEON on Arm.
-#ifdef __aarch64__
-constexpr int kVectorBytes = 16, kRegisters = 32;
-#else
-constexpr int kVectorBytes = 16, kRegisters = 16;
-#endif
-#include "kernels.h"
-}  // namespace baseline
-
-#ifdef __x86_64__
-JAXDICT_BEGIN_TARGET("avx2,fma")
-namespace avx2 {
-constexpr int kVectorBytes = 32, kRegisters = 16;
-#include "kernels.h"
-}  // namespace avx2
-JAXDICT_END_TARGET
-
-JAXDICT_BEGIN_TARGET("avx2,fma,avx512f,avx512vl,avx512dq,avx512bw")
-namespace avx512 {
-constexpr int kVectorBytes = 64, kRegisters = 32;
-#include "kernels.h"
-}  // namespace avx512
-JAXDICT_END_TARGET
-#endif
 
 // The best set that this CPU has, or a lesser one named by JAXDICT_INSTRUCTIONS.
 std::string_view detect_instructions() {
@@ -77,11 +34,50 @@ template <class Task>
 ffi::Future start(ffi::ThreadPool& pool, Task task) {
   return in_parallel(pool, task.count, task.grain(), [task](Queue& queue) {
 #ifdef __x86_64__
-    if (instructions() == "avx512") return avx512::run(task, queue);
-    if (instructions() == "avx2") return avx2::run(task, queue);
+    if (instructions() == "avx512") return avx512::work_on(task, queue);
+    if (instructions() == "avx2") return avx2::work_on(task, queue);
 #endif
-    baseline::run(task, queue);
+    baseline::work_on(task, queue);
   });
+}
+
+// A large result is fresh memory, and faulting it in by small pages can take as long as computing it.
+// docs/performance.md has the gain.
+void prefer_huge_pages([[maybe_unused]] const ffi::AnyBuffer& buffer) {
+#ifdef MADV_HUGEPAGE
+  constexpr std::uintptr_t kPage = 2 << 20;
+  const std::uintptr_t start = reinterpret_cast<std::uintptr_t>(buffer.untyped_data());
+  const std::uintptr_t first = (start + kPage - 1) & ~(kPage - 1), end = (start + buffer.size_bytes()) & ~(kPage - 1);
+  if (buffer.size_bytes() >= 8 * kPage) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
+#endif
+}
+
+Buffer::Type type_of(const ffi::AnyBuffer& buffer) {
+  switch (buffer.element_type()) {
+    case ffi::F32: return Buffer::kFloat;
+    case ffi::F64: return Buffer::kDouble;
+    case ffi::S32: return Buffer::kInt32;
+    case ffi::PRED: return Buffer::kBool;
+    default: return Buffer::kOther;
+  }
+}
+
+Buffer describe(const ffi::AnyBuffer& buffer) {
+  const auto shape = buffer.dimensions();
+  return {type_of(buffer), buffer.untyped_data(), {shape.begin(), shape.end()}};
+}
+
+Buffers gather(ffi::RemainingArgs arguments, ffi::RemainingRets results) {
+  Buffers buffers;
+  for (std::size_t i = 0; i < arguments.size(); ++i) {
+    buffers.arguments.push_back(describe(*arguments.get<ffi::AnyBuffer>(i)));
+  }
+  for (std::size_t i = 0; i < results.size(); ++i) {
+    const ffi::AnyBuffer result = **results.get<ffi::AnyBuffer>(i);
+    prefer_huge_pages(result);
+    buffers.results.push_back(describe(result));
+  }
+  return buffers;
 }
 
 // The first argument's type sets the precision.
@@ -89,8 +85,8 @@ template <template <class> class Task, class... Settings>
 ffi::Future handle(ffi::ThreadPool pool, ffi::RemainingArgs arguments, ffi::RemainingRets results,
                    Settings... settings) {
   try {
-    const Buffers buffers(arguments, results);
-    if (Buffers(buffers).argument().element_type() == ffi::F64) return start(pool, Task<double>(buffers, settings...));
+    const Buffers buffers = gather(arguments, results);
+    if (Buffers(buffers).argument().type == Buffer::kDouble) return start(pool, Task<double>(buffers, settings...));
     return start(pool, Task<float>(buffers, settings...));
   } catch (const std::exception& error) {
     ffi::Promise promise;

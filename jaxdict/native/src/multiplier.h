@@ -1,6 +1,12 @@
 // Basis pursuit and simplex coding are lassos whose penalty is the Lagrange multiplier of their constraint.
 // While the support stays the same, the code is linear in it, so a Newton step lands on it exactly.
 // Pure JAX has no factorisation to hand, and takes secant steps: see coders/lasso/multiplier.py.
+#pragma once
+
+#include "rounding.h"
+#include "signals.h"
+
+JAXDICT_BEGIN_TARGET
 
 // One signal's lasso: the l1 penalty on the caller's coefficient `k` is `multiplier * weights[k]`.
 template <class T>
@@ -179,3 +185,5 @@ class MultiplierSearch {
   double lower_ = 0, upper_ = 0;  // The multiplier lies between these.
   int rounds_ = 0;
 };
+
+JAXDICT_END_TARGET

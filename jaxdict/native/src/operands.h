@@ -1,41 +1,33 @@
-// Checked views of XLA's buffers. Kernels reach memory only through these.
+// Checked views of a call's buffers. Kernels reach memory only through these.
 #pragma once
 
-#include <sys/mman.h>
-
+#include <algorithm>
 #include <cstdint>
 #include <initializer_list>
 #include <stdexcept>
 #include <type_traits>
 #include <vector>
 
-#include "xla/ffi/api/ffi.h"
-
 namespace jaxdict {
 
-namespace ffi = xla::ffi;
 using Index = std::int64_t;
 
 inline void require(bool condition, const char* message) {
   if (!condition) throw std::invalid_argument(message);
 }
 
-// The size of an axis counted from the end: 1 is the last.
-inline Index extent(const ffi::AnyBuffer& buffer, std::size_t from_end) {
-  const auto shape = buffer.dimensions();
-  require(shape.size() >= from_end, "an operand has too few axes");
-  return shape[shape.size() - from_end];
-}
+// One of XLA's buffers. Its own class would bring its large headers into every unit.
+struct Buffer {
+  enum Type { kFloat, kDouble, kInt32, kBool, kOther };
+  Type type;
+  void* data;
+  std::vector<Index> shape;
+};
 
-// A large result is fresh memory, and faulting it in by small pages can take as long as computing it.
-// docs/performance.md has the gain.
-inline void prefer_huge_pages([[maybe_unused]] const ffi::AnyBuffer& buffer) {
-#ifdef MADV_HUGEPAGE
-  constexpr std::uintptr_t kPage = 2 << 20;
-  const std::uintptr_t start = reinterpret_cast<std::uintptr_t>(buffer.untyped_data());
-  const std::uintptr_t first = (start + kPage - 1) & ~(kPage - 1), end = (start + buffer.size_bytes()) & ~(kPage - 1);
-  if (buffer.size_bytes() >= 8 * kPage) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
-#endif
+// The size of an axis counted from the end: 1 is the last.
+inline Index extent(const Buffer& buffer, std::size_t from_end) {
+  require(buffer.shape.size() >= from_end, "an operand has too few axes");
+  return buffer.shape[buffer.shape.size() - from_end];
 }
 
 // One block of values for each item of work. Items share a block along broadcast axes.
@@ -60,8 +52,8 @@ struct Operand {
 // The leading axes that every operand of a call broadcasts against; `vmap` adds to them.
 class Items {
  public:
-  Items(const ffi::AnyBuffer& result, std::size_t block_rank) {
-    const auto shape = result.dimensions();
+  Items(const Buffer& result, std::size_t block_rank) {
+    const auto& shape = result.shape;
     require(shape.size() >= block_rank, "a result has too few axes");
     shape_.assign(shape.begin(), shape.end() - block_rank);
     for (Index size : shape_) count_ *= size;
@@ -70,9 +62,9 @@ class Items {
   Index count() const { return count_; }
 
   template <class T>
-  Operand<T> view(const ffi::AnyBuffer& buffer, std::initializer_list<Index> block) const {
-    const auto shape = buffer.dimensions();
-    require(buffer.element_type() == data_type<std::remove_const_t<T>>(), "an operand has the wrong type");
+  Operand<T> view(const Buffer& buffer, std::initializer_list<Index> block) const {
+    const auto& shape = buffer.shape;
+    require(buffer.type == data_type<std::remove_const_t<T>>(), "an operand has the wrong type");
     require(shape.size() == shape_.size() + block.size(), "an operand has the wrong rank");
     Index block_size = 1;
     std::size_t axis = shape_.size();
@@ -80,7 +72,7 @@ class Items {
       require(size > 0 && shape[axis++] == size, "an operand has the wrong shape");
       block_size *= size;
     }
-    Operand<T> operand{static_cast<T*>(buffer.untyped_data()), 0, {}};
+    Operand<T> operand{static_cast<T*>(buffer.data), 0, {}};
     Index blocks = 1, items = 1;
     for (axis = shape_.size(); axis-- > 0;) {
       const bool broadcast = std::is_const_v<T> && shape[axis] == 1;
@@ -95,16 +87,17 @@ class Items {
 
   // An empty buffer stands for an operand that was left out.
   template <class T>
-  Operand<T> optional(const ffi::AnyBuffer& buffer, std::initializer_list<Index> block) const {
-    return buffer.element_count() == 0 ? Operand<T>{} : view<T>(buffer, block);
+  Operand<T> optional(const Buffer& buffer, std::initializer_list<Index> block) const {
+    const bool empty = std::count(buffer.shape.begin(), buffer.shape.end(), 0) > 0;
+    return empty ? Operand<T>{} : view<T>(buffer, block);
   }
 
  private:
   template <class T>
-  static constexpr ffi::DataType data_type() {
-    if (std::is_same_v<T, float>) return ffi::F32;
-    if (std::is_same_v<T, double>) return ffi::F64;
-    return std::is_same_v<T, std::int32_t> ? ffi::S32 : ffi::PRED;
+  static constexpr Buffer::Type data_type() {
+    if (std::is_same_v<T, float>) return Buffer::kFloat;
+    if (std::is_same_v<T, double>) return Buffer::kDouble;
+    return std::is_same_v<T, std::int32_t> ? Buffer::kInt32 : Buffer::kBool;
   }
 
   std::vector<Index> shape_;
@@ -112,27 +105,19 @@ class Items {
 };
 
 // A call's arguments and results, handed out in order.
-class Buffers {
- public:
-  Buffers(ffi::RemainingArgs arguments, ffi::RemainingRets results) : arguments_(arguments), results_(results) {}
+struct Buffers {
+  std::vector<Buffer> arguments, results;
+  std::size_t next_argument = 0, next_result = 0;
 
-  ffi::AnyBuffer argument() {
-    auto buffer = arguments_.get<ffi::AnyBuffer>(next_argument_++);
-    require(buffer.has_value(), "an argument is missing");
-    return *buffer;
+  Buffer argument() {
+    require(next_argument < arguments.size(), "an argument is missing");
+    return arguments[next_argument++];
   }
 
-  ffi::AnyBuffer result() {
-    auto buffer = results_.get<ffi::AnyBuffer>(next_result_++);
-    require(buffer.has_value(), "a result is missing");
-    prefer_huge_pages(**buffer);
-    return **buffer;
+  Buffer result() {
+    require(next_result < results.size(), "a result is missing");
+    return results[next_result++];
   }
-
- private:
-  ffi::RemainingArgs arguments_;
-  ffi::RemainingRets results_;
-  std::size_t next_argument_ = 0, next_result_ = 0;
 };
 
 }  // namespace jaxdict

@@ -2,28 +2,15 @@
 #pragma once
 
 #include <algorithm>
-#include <atomic>
 #include <exception>
 #include <memory>
 
-#include "operands.h"
+#include "kernels.h"
+#include "xla/ffi/api/ffi.h"
 
 namespace jaxdict {
 
-class Queue {
- public:
-  Queue(Index count, Index grain) : count_(count), grain_(grain) {}
-
-  bool take(Index& begin, Index& end) {
-    begin = next_.fetch_add(grain_, std::memory_order_relaxed);
-    end = std::min(begin + grain_, count_);
-    return begin < count_;
-  }
-
- private:
-  const Index count_, grain_;
-  std::atomic<Index> next_{0};
-};
+namespace ffi = xla::ffi;
 
 // Calls `work(queue)` on this thread and on the pool's. No thread waits: the last one out sets the future.
 template <class Work>

@@ -1,4 +1,9 @@
 // A QR factorisation in double precision, updated as atoms come and go.
+#pragma once
+
+#include "simd.h"
+
+JAXDICT_BEGIN_TARGET
 
 using Doubles = std::vector<double>;
 
@@ -85,3 +90,5 @@ class QR {
   std::vector<Doubles> basis_, columns_;
   Index size_ = 0;
 };
+
+JAXDICT_END_TARGET

@@ -1,5 +1,11 @@
 // OMP and the lasso in double precision, on the atoms themselves, for the signals whose quick solution is in
 // doubt. coders/least_squares/refinement.py describes the method. Thresholds follow T, the type of the data.
+#pragma once
+
+#include "multiplier.h"
+#include "qr.h"
+
+JAXDICT_BEGIN_TARGET
 
 struct Rules {
   bool positive, order_recursive;
@@ -365,3 +371,5 @@ class Refinement {
   Doubles distances_;  // Squared, of each atom from the span of the first `measured_` directions.
   Index measured_ = 0;
 };
+
+JAXDICT_END_TARGET

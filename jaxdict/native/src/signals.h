@@ -1,4 +1,9 @@
 // Turns a signal and its mask into a problem over unit atoms: correlations, and Gram rows on demand.
+#pragma once
+
+#include "simd.h"
+
+JAXDICT_BEGIN_TARGET
 
 // out (rows × width) = left (rows × features) times the transposed atoms, or times their squares.
 // `rows` is rounded up to whole tiles, which all use a strip of a panel while it is in the cache.
@@ -169,3 +174,5 @@ void for_each_signal(const CodingTask<T>& task, Queue& queue, Solver (&solvers)[
     }
   }
 }
+
+JAXDICT_END_TARGET

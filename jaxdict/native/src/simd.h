@@ -1,4 +1,9 @@
 // Vectors of the instruction set's width, and the few loops built on them.
+#pragma once
+
+#include "target.h"
+
+JAXDICT_BEGIN_TARGET
 
 template <class T, int Bytes>
 struct VectorOf {
@@ -104,7 +109,7 @@ inline bool normalise(T* vector, Index size) {
 template <class T>
 class BestScore {
  public:
-  [[gnu::always_inline]] BestScore() {
+  BestScore() {
     std::decay_t<decltype(next_[0])> ranks[kLanes<T>];
     for (Index lane = 0; lane < kLanes<T>; ++lane) ranks[lane] = kFirst - lane;
     std::memcpy(&next_, ranks, sizeof ranks);
@@ -143,3 +148,5 @@ class Scratch {
   static constexpr std::align_val_t kAlignment{64};
   T* data_;
 };
+
+JAXDICT_END_TARGET

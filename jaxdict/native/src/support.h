@@ -3,6 +3,11 @@
 // The chosen atoms are orthogonalised, and each direction is kept as its row of products with all
 // the atoms. Adding an atom then updates every correlation without solving a system, and the rows
 // at the chosen atoms' positions are the Cholesky factor that gives the coefficients at the end.
+#pragma once
+
+#include "signals.h"
+
+JAXDICT_BEGIN_TARGET
 
 // The thresholds are those of coders/omp/selection.py.
 template <class T>
@@ -183,3 +188,5 @@ class Support {
   const Signal<T>* signal_ = nullptr;
   Index size_ = 0;
 };
+
+JAXDICT_END_TARGET

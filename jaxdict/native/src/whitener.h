@@ -1,4 +1,9 @@
 // The inverse Cholesky factor of a covariance, for Bayesian coding.
+#pragma once
+
+#include "simd.h"
+
+JAXDICT_BEGIN_TARGET
 
 // A matrix read through strides, so that a transpose costs nothing.
 template <class T>
@@ -93,3 +98,5 @@ class Whitener {
   Scratch<T> covariance_, factor_, inverse_, spare_;
   Index size_ = 0, stride_ = 0;
 };
+
+JAXDICT_END_TARGET

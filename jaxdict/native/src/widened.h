@@ -1,5 +1,10 @@
 // A single-precision signal and its dictionary, restated in double precision.
 // There the normal equations are accurate enough for all but atoms that only rounding tells apart.
+#pragma once
+
+#include "signals.h"
+
+JAXDICT_BEGIN_TARGET
 
 class Widened {
  public:
@@ -69,3 +74,5 @@ class Widened {
   Scratch<double> entries_, observed_, mask_factors_, correlations_, feature_scratch_, row_scratch_;
   Signal<double> signal_{};
 };
+
+JAXDICT_END_TARGET

@@ -1,5 +1,11 @@
 // Sparse Bayesian learning, as in coders/bayes/evidence.py, on just the observed entries and the live atoms.
 
+#include "rounding.h"
+#include "signals.h"
+#include "whitener.h"
+
+JAXDICT_BEGIN_TARGET
+
 template <class T>
 class Bayes {
  public:
@@ -236,3 +242,7 @@ void run(const BayesTask<T>& task, Queue& queue) {
   Bayes<T> solvers[] = {task};
   for_each_signal(task, queue, solvers);
 }
+
+JAXDICT_END_TARGET
+
+JAXDICT_DEFINE_KERNEL(BayesTask)

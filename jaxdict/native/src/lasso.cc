@@ -1,6 +1,12 @@
 // The lasso, basis pursuit and simplex coding. Up to three solvers take a signal, each from where the last one
 // stopped, until one can certify its code: the active set, the same in double precision, and QR on the atoms.
 
+#include "active_set.h"
+#include "refinement.h"
+#include "widened.h"
+
+JAXDICT_BEGIN_TARGET
+
 // The slower solvers, which the signals of one thread share. Most calls never need them.
 template <class T, bool Positive>
 struct Fallbacks {
@@ -158,3 +164,7 @@ template <class T>
 void run(const LassoTask<T>& task, Queue& queue) {
   task.positive ? run_lasso<T, true>(task, queue) : run_lasso<T, false>(task, queue);
 }
+
+JAXDICT_END_TARGET
+
+JAXDICT_DEFINE_KERNEL(LassoTask)

@@ -1,5 +1,10 @@
 // Orthogonal matching pursuit.
 
+#include "refinement.h"
+#include "support.h"
+
+JAXDICT_BEGIN_TARGET
+
 // Ranks atoms by correlation, or by how far each would lower the residual.
 template <class T, bool Positive, bool OrderRecursive>
 struct OmpRanking {
@@ -197,3 +202,7 @@ void run(const OmpTask<T>& task, Queue& queue) {
   if (task.order_recursive) return run_omp<Omp<T, false, true>>(task, queue);
   run_omp<Omp<T, false, false>>(task, queue);
 }
+
+JAXDICT_END_TARGET
+
+JAXDICT_DEFINE_KERNEL(OmpTask)

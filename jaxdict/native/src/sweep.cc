@@ -1,5 +1,9 @@
 // One sweep of block coordinate descent over the atoms, as in updates/sweep.py.
 
+#include "simd.h"
+
+JAXDICT_BEGIN_TARGET
+
 template <class T>
 void run(const SweepTask<T>& task, Queue& queue) {
   const Index atoms = task.atoms, features = task.features;
@@ -21,3 +25,7 @@ void run(const SweepTask<T>& task, Queue& queue) {
     }
   }
 }
+
+JAXDICT_END_TARGET
+
+JAXDICT_DEFINE_KERNEL(SweepTask)

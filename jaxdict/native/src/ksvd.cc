@@ -1,5 +1,9 @@
 // One sweep of approximate K-SVD: a power step for each atom, over the signals that use it.
 
+#include "simd.h"
+
+JAXDICT_BEGIN_TARGET
+
 template <class T>
 class KsvdSweep {
  public:
@@ -114,3 +118,7 @@ void run(const KsvdTask<T>& task, Queue& queue) {
     }
   }
 }
+
+JAXDICT_END_TARGET
+
+JAXDICT_DEFINE_KERNEL(KsvdTask)
