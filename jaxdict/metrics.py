@@ -1,6 +1,8 @@
 """Measures of reconstructions and of dictionaries."""
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int
 
@@ -17,6 +19,7 @@ from ._core.checks import (
 from ._core.codes import Codes
 from ._core.frames import column_names, with_columns
 from ._core.linalg import cosines, divide_or_zero, highest_cosines, normalise
+from ._runtime.host import cast, namespace, on_host
 
 
 def _pair(reference: Data, estimate: Data) -> tuple[Array, Array]:
@@ -24,16 +27,20 @@ def _pair(reference: Data, estimate: Data) -> tuple[Array, Array]:
     b = as_inexact("estimate", with_columns("estimate", estimate, column_names(reference)))
     if a.shape != b.shape or a.size == 0:
         raise ValueError(f"reference and estimate must have one non-empty shape, got {a.shape} and {b.shape}")
-    return a.astype(working_dtype(a, b)), b.astype(working_dtype(a, b))
+    return cast(a, working_dtype(a, b)), cast(b, working_dtype(a, b))
 
 
 def _norm(array: Array) -> Array:
-    return normalise(array.ravel())[1]
+    """At any scale."""
+    if namespace(array) is jnp:
+        return normalise(array.ravel())[1]
+    sizes = np.abs(array)
+    peak = sizes.max()
+    return peak * np.sqrt(np.square(sizes / peak).sum()) if 0 < peak < np.inf else peak
 
 
-def _unit_atoms(name: str, D: Data) -> Array:
-    dictionary = as_matrix(name, D, "atoms")
-    return normalise(jnp.asarray(dictionary, working_dtype(dictionary)))[0]
+def _unit_atoms(dictionary: Array) -> Array:
+    return normalise(dictionary.astype(working_dtype(dictionary)))[0]
 
 
 def psnr(reference: Data, estimate: Data, peak: ArrayLike) -> Float[Array, ""]:
@@ -51,8 +58,12 @@ def psnr(reference: Data, estimate: Data, peak: ArrayLike) -> Float[Array, ""]:
         >>> round(jd.metrics.psnr(np.zeros(4, np.uint8), np.full(4, 16, np.uint8), 255).item(), 2)
         24.05
     """
-    a, b = _pair(reference, estimate)
-    return 20 * jnp.log10(as_setting("peak", peak, positive=True).astype(a.real.dtype) * a.size**0.5 / _norm(a - b))
+    return _psnr(*_pair(reference, estimate), as_setting("peak", peak, positive=True))
+
+
+@on_host()
+def _psnr(a: Array, b: Array, peak: Array) -> Array:
+    return 20 * namespace(a).log10(peak.astype(a.real.dtype) * a.size**0.5 / _norm(a - b))
 
 
 def relative_error(reference: Data, estimate: Data, mask: Data | None = None) -> Float[Array, ""]:
@@ -71,11 +82,17 @@ def relative_error(reference: Data, estimate: Data, mask: Data | None = None) ->
         0.25
     """
     a, b = _pair(reference, estimate)
-    if (observed := as_mask(mask, a.shape, of=reference)) is not None:
-        a = jnp.where(observed, a, 0)
-        b = jnp.where(observed, b, 0)
+    return _relative_error(a, b, as_mask(mask, a.shape, of=reference))
+
+
+@on_host()
+def _relative_error(a: Array, b: Array, mask: Array | None) -> Array:
+    xp = namespace(a)
+    if mask is not None:
+        a = xp.where(mask, a, 0)
+        b = xp.where(mask, b, 0)
     error = _norm(a - b)
-    return error / jnp.where(error == 0, 1, _norm(a))
+    return error / xp.where(error == 0, 1, _norm(a))
 
 
 def atom_usage(codes: Codes) -> Int[Array, " atoms"]:
@@ -108,7 +125,12 @@ def usage_concentration(codes: Codes) -> Float[Array, ""]:
         >>> jd.metrics.usage_concentration(jd.encode(jd.OMP(1), np.eye(2), [[3, 1], [2, 0]])).item()
         1.0
     """
-    usage = jnp.sort(atom_usage(codes), descending=True).astype(float)
+    return _concentration(atom_usage(codes))
+
+
+@jax.jit
+def _concentration(counts: Array) -> Array:
+    usage = jnp.sort(counts, descending=True).astype(float)
     return divide_or_zero(usage[: -(-len(usage) // 5)].sum(), usage.sum())
 
 
@@ -128,7 +150,12 @@ def coherence(D: Data) -> Float[Array, ""]:
     References:
         [Donoho and Elad 2003](references.md#learning).
     """
-    unit = _unit_atoms("D", D)
+    return _coherence(as_matrix("D", D, "atoms"))
+
+
+@jax.jit
+def _coherence(dictionary: Array) -> Array:
+    unit = _unit_atoms(dictionary)
     return highest_cosines(unit, jnp.zeros(len(unit))).max()
 
 
@@ -150,8 +177,13 @@ def atoms_recovered(reference: Data, estimate: Data, tolerance: ArrayLike = 0.01
     References:
         [Aharon et al. 2006](references.md#learning).
     """
-    truth = _unit_atoms("reference", reference)
-    found = as_signals("estimate", _unit_atoms("estimate", estimate), truth)
+    truth = as_matrix("reference", reference, "atoms")
+    found = as_signals("estimate", as_matrix("estimate", estimate, "atoms"), truth)
+    return _atoms_recovered(truth, found, as_setting("tolerance", tolerance))
+
+
+@jax.jit
+def _atoms_recovered(truth: Array, found: Array, tolerance: Array) -> Array:
     dtype = working_dtype(truth, found)
-    nearest = cosines(truth.astype(dtype), found.astype(dtype)).max(1)
-    return (1 - nearest < as_setting("tolerance", tolerance).astype(nearest.dtype)).sum()
+    nearest = cosines(_unit_atoms(truth.astype(dtype)), _unit_atoms(found.astype(dtype))).max(1)
+    return (1 - nearest < tolerance.astype(nearest.dtype)).sum()

@@ -86,9 +86,10 @@ def test_a_new_algorithm_inherits_no_kernel_or_tangent_rule():
 def test_an_index_out_of_range_fails_its_code():
     class Listed(jd.Coder):
         def solve(self, dictionary, signals, mask):
-            return jd.Codes(jnp.float32([[1, 0], [1, 1], [1, 1]]), jnp.int32([[3, -1], [3, -1], [3, 24]]), 0, 24)
+            return jd.Codes(signals[:, :2], signals[:, 2:].astype(int), 0, 24)
 
-    assert jd.encode(Listed(), D, X[:3]).status.tolist() == [0, 2, 2]
+    values_then_indices = [[1, 0, 3, -1], [1, 1, 3, -1], [1, 1, 3, 24]]
+    assert jd.encode(Listed(), D[:, :4], values_then_indices).status.tolist() == [0, 2, 2]
 
 
 def test_a_learner_gets_no_padding_unless_it_asks_and_exact_labels():
@@ -119,8 +120,8 @@ def test_a_users_kernel_runs_on_the_cpu_alone_and_the_algorithm_gives_the_deriva
     ("result", "message"),
     [
         (lambda Z: Z, "result of Wrong.solve must be a Codes"),
-        (lambda Z: jd.Codes(Z.T, None, 0, 24), r"of shape \(200, 24\), got \(24, 200\)"),
-        (lambda Z: jd.Codes(Z, jnp.zeros((200, 2), int), 0, 24), r"of shape \(200, 2\)"),
+        (lambda Z: jd.Codes(Z.T, None, 0, 24), r"of shape \((\d+), 24\), got \(24, \1\)"),
+        (lambda Z: jd.Codes(Z, jnp.zeros((200, 2), int), 0, 24), r"of shape \(\d+, 2\)"),
         (lambda Z: jd.Codes(Z, None, 0, 16), "n_atoms=24"),
         (lambda Z: jd.Codes(*jax.lax.top_k(Z, 2)[::-1], 0, 24), "indices must be integers"),
     ],

@@ -6,7 +6,7 @@ import pytest
 from helpers import KEY, close, planted, run_python, slow
 
 import jaxdict as jd
-from jaxdict._runtime.shuffle import shuffled
+from jaxdict._runtime.shuffle import round_keys, shuffled
 
 D, _, X = planted(0, n=200)
 LEARNER = jd.Alternating(jd.OMP(3), jd.MOD())
@@ -53,7 +53,8 @@ def test_each_epoch_uses_every_signal_once_in_a_new_order():
 
 @pytest.mark.parametrize("count", [1, 2, 17, 4096, 5000])
 def test_the_shuffle_is_a_permutation(count):
-    order = np.asarray(shuffled(KEY, jnp.arange(count), count))
+    order = np.asarray(shuffled(round_keys(KEY)[None], jnp.arange(count), count))
+    assert np.array_equal(shuffled(np.asarray(round_keys(KEY))[None], np.arange(count), count), order)
     assert np.array_equal(np.sort(order), np.arange(count))
     if count > 1000:
         assert abs(np.corrcoef(order[1:], order[:-1])[0, 1]) < 0.05 > abs(np.corrcoef(order, np.arange(count))[0, 1])

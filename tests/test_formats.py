@@ -64,7 +64,8 @@ def test_an_old_checkpoint_of_another_run_is_refused(folder, tmp_path):
 def test_a_pickled_estimator_gives_its_answers(folder, name, tmp_path):
     with warnings.catch_warnings(action="ignore", category=InconsistentVersionWarning):
         estimator, answers = pickle.loads((folder / f"{name}.pickle").read_bytes())
-    close((getattr(estimator, "predict_proba", None) or estimator.transform)(saved.SIGNALS), answers)
+    # The stored answers are float32's, and up to 1.7e-4 from those of the same estimator in float64.
+    close((getattr(estimator, "predict_proba", None) or estimator.transform)(saved.SIGNALS), answers, 2e-4)
     jd.save(tmp_path / "state", estimator.state_)
     if name == "dictionary_learning":
         assert np.array_equal(jd.load(tmp_path / "state", like=estimator.state_).dictionary, estimator.components_)

@@ -6,7 +6,6 @@ import pytest
 from helpers import KEY, close, normal, slow, unit
 
 import jaxdict as jd
-from jaxdict._runtime.memory import aligned
 
 
 def described(*shape):
@@ -63,14 +62,3 @@ LASSO_KSVD = jd.Alternating(jd.Lasso(0.1), jd.KSVD())
 def test_what_32_bits_cannot_number_is_refused(call, shape):
     with pytest.raises(jd.TooLargeError):
         jax.eval_shape(call, described(*shape))
-
-
-@pytest.mark.parametrize("order", ["C", "F"])
-def test_a_large_host_array_is_placed_where_jax_need_not_copy_it(order):
-    whole = np.tile(normal(1, 1000, 64), (140, 1))
-    unaligned = np.ndarray(whole.shape, whole.dtype, np.empty(whole.nbytes + 4, np.uint8), 4, order=order)
-    unaligned[...] = whole
-    placed = aligned(unaligned)
-    assert np.array_equal(placed, whole) and aligned(placed) is placed
-    assert jax.device_put(placed).unsafe_buffer_pointer() == placed.ctypes.data
-    assert jax.device_put(unaligned).unsafe_buffer_pointer() != unaligned.ctypes.data

@@ -10,6 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, PRNGKeyArray
 
+from .._runtime.host import cast, to_host
 from .._runtime.memory import TooLargeError
 from .frames import column_names, require_same_row_order, to_numpy, with_columns
 
@@ -65,7 +66,7 @@ def working_dtype(*arrays: Array) -> np.dtype:
 
 def as_inexact(name: str, value: Data) -> Array:
     array = as_array(name, value)
-    return jnp.asarray(array, working_dtype(array))
+    return cast(array, working_dtype(array))
 
 
 def as_matrix(name: str, value: Data, rows: str) -> Array:
@@ -95,11 +96,14 @@ def as_mask(value: Data | None, shape: tuple[int, ...], name: str = "mask", of: 
         return None
     require_same_row_order(name, value, of)
     mask = as_array(name, with_columns(name, value, column_names(of)))
-    if mask.dtype != bool and is_visible(mask) and not np.isin(mask, (0, 1)).all():
+    if mask.dtype != bool and is_visible(mask) and not np.isin(np.asarray(mask), (0, 1)).all():
         raise ValueError(f"{name} must hold only True (observed) and False (missing), got other values")
     leading = zip(mask.shape[-2::-1], shape[-2::-1], strict=False)
     if mask.ndim > len(shape) or mask.shape[-1:] != shape[-1:] or any(a not in (1, b) for a, b in leading):
         raise ValueError(f"{name} must have shape {shape}, or broadcast to it by rows, got {mask.shape}")
+    if mask.dtype == bool and mask.shape == shape:
+        return mask
+    mask = to_host(mask)
     numpy: Any = jnp if isinstance(mask, jax.Array) else np
     return numpy.broadcast_to(mask.astype(bool), shape)
 
@@ -135,7 +139,7 @@ def as_setting(name: str, value: ArrayLike, *, positive: bool = False, at_most: 
         if not (0 <= number <= at_most and np.isfinite(number)) or (positive and number == 0):
             bounds = ("above 0" if positive else "at least 0") + (f" and at most {at_most}" * (at_most < np.inf))
             raise ValueError(f"{name} must be finite, {bounds}, got {number}")
-    return jnp.asarray(setting, float)
+    return cast(setting, float)
 
 
 def as_weights(name: str, value: Data) -> Array:
@@ -148,7 +152,7 @@ def as_weights(name: str, value: Data) -> Array:
         most = np.max(np.asarray(weights))
         if not 0 <= least <= most < np.inf:
             raise ValueError(f"{name} must be finite and at least 0, got {most if least >= 0 else least}")
-    return jnp.asarray(weights, float)
+    return cast(weights, float)
 
 
 def as_key(key: Any) -> PRNGKeyArray:

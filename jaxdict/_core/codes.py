@@ -15,9 +15,11 @@ import scipy.sparse
 from jax import lax
 from jaxtyping import Array, Inexact, Int
 
+from .._runtime.blocks import Blocks, by_rows, rows_in_cache
 from .._runtime.chunks import chunk_entries, map_chunks
+from .._runtime.host import is_eager, namespace, on_host, to_device, to_host
 from .._runtime.memory import require_room
-from .._runtime.sharding import Layout, Shards, by_rows
+from .._runtime.sharding import Layout, Shards
 from .checks import Data, as_matrix, is_traced, working_dtype
 from .linalg import gather, matmul
 
@@ -120,7 +122,7 @@ class Codes(eqx.Module):
             >>> jd.encode(jd.OMP(2), np.eye(3), [[0, 2, 0], [5, 1, 0]]).nonzeros().tolist()
             [1, 2]
         """
-        return jnp.count_nonzero(self.values, axis=-1)
+        return _count_nonzeros(self.values)
 
     def usage(self) -> Int[Array, " atoms"]:
         """Counts the signals that use each atom.
@@ -141,9 +143,12 @@ class Codes(eqx.Module):
         parts = tuple(map(_as_index, index if isinstance(index, tuple) else (index,)))
         if not any(map(is_traced, jax.tree.leaves(parts))):
             np.broadcast_to(False, self.status.shape)[parts]  # Raises where JAX would clamp the index.
+        eager = is_eager(self, parts)
+        codes, parts = to_host((self, parts)) if eager else (self, parts)
         slots = (*parts, slice(None))
-        indices = None if self.indices is None else self.indices[slots]
-        return Codes(self.values[slots], indices, self.status[parts], self.n_atoms)
+        indices = None if codes.indices is None else codes.indices[slots]
+        picked = Codes(codes.values[slots], indices, codes.status[parts], self.n_atoms)
+        return to_device(picked, like=self) if eager else picked
 
     def __len__(self) -> int:
         return len(self.status)
@@ -159,21 +164,35 @@ def _as_index(part: Any) -> Any:
     return np.asarray(part, None if len(part) else int)
 
 
-@functools.partial(by_rows, shared=0)
-def _dense(codes: Codes) -> Array:
-    shape = (*codes.values.shape[:-1], codes.n_atoms)
-    require_room("the dense codes", shape, codes.values.dtype, "use decode, or values and indices")
+_TOO_DENSE = {"what": "the dense codes", "advice": "use decode, or values and indices"}
+
+
+def _spread(codes: Codes) -> Array:
+    require_room(shape=(*codes.values.shape[:-1], codes.n_atoms), dtype=codes.values.dtype, **_TOO_DENSE)  # type: ignore[arg-type]
     return scatter(codes.values, codes.indices, codes.n_atoms)
 
 
-@functools.partial(by_rows, shared=1)
-def _decode(dictionary: Array, codes: Codes) -> Array:
-    return combine(codes.values, codes.indices, dictionary)
+_dense = by_rows(_spread, 0, lambda codes: Blocks(rows_in_cache(codes.n_atoms), **_TOO_DENSE))  # type: ignore[arg-type]
+_decode = by_rows(
+    lambda dictionary, codes: combine(codes.values, codes.indices, dictionary),
+    1,
+    lambda dictionary, codes: Blocks(max(rows_in_cache(dictionary.shape[1] + codes.values.shape[-1]), 256)),
+)
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@on_host()
+def _count_nonzeros(values: Array) -> Array:
+    return namespace(values).count_nonzero(values, axis=-1)
+
+
+@on_host(0)
 def _usage(layout: Layout, codes: Codes) -> Array:
-    return layout.map(count_uses, (True,), False)(codes)
+    if namespace(codes) is jnp:
+        return layout.map(count_uses, (True,), False)(codes)
+    used = codes.values != 0
+    if codes.indices is None:
+        return used.reshape(-1, codes.n_atoms).sum(0, dtype=np.int32)
+    return np.bincount(codes.indices[used], minlength=codes.n_atoms).astype(np.int32)  # type: ignore[return-value]
 
 
 def count_uses(shards: Shards, codes: Codes) -> Int[Array, " atoms"]:

@@ -79,8 +79,12 @@ def binary_scale(peak: Float[Array, " *batch"]) -> Float[Array, " *batch"]:
     """The power of two just under `peak`. Dividing by it rounds nothing, and keeps squares in range."""
     info = jnp.finfo(peak.dtype)
     peak = jnp.minimum(lax.stop_gradient(peak), info.max / 4)  # Its reciprocal must be a normal number.
-    bits = lax.bitcast_convert_type(peak, f"int{info.bits}")
-    scale = lax.bitcast_convert_type(bits >> info.nmant << info.nmant, peak.dtype)
+    if info.bits == 64:  # A TPU cannot reinterpret 64 bits.
+        scale = lax.pow(jnp.full_like(peak, 2), jnp.floor(jnp.log2(peak)))
+        scale = jnp.where(scale > peak, scale / 2, scale)
+    else:
+        bits = lax.bitcast_convert_type(peak, f"int{info.bits}")
+        scale = lax.bitcast_convert_type(bits >> info.nmant << info.nmant, peak.dtype)
     return jnp.where(scale > 0, scale, 1)
 
 

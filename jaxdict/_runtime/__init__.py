@@ -1,1 +1,1 @@
-"""How work is run: chunks, devices, kernels, derivatives and progress. Nothing here knows an algorithm."""
+"""How work is run: sizes, chunks, devices, kernels, derivatives and progress. Nothing here knows an algorithm."""

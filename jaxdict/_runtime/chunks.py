@@ -84,10 +84,6 @@ def reduce_chunks(add: Callable[..., Result], total: Result, *rows: Any, size: i
     return lax.scan(lambda total, chunk: (add(total, *chunk), None), total, _stack_chunks(rows, size, "constant"))[0]
 
 
-def count_chunks(count: int, size: int) -> int:
-    return _even_split(count, size)[0]
-
-
 def redo_rows(redo: Callable[[Array], Result], wanted: Bool[Array, " n"], results: Result, size: int) -> Result:
     """Replaces the `wanted` rows of `results` by `redo(their positions)`, at a cost that follows their number."""
 

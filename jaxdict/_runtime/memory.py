@@ -1,4 +1,4 @@
-"""Large arrays: moves them quickly, and refuses, before any work is done, one too large to hold or to index."""
+"""Refuses, before any work is done, an array too large to hold or to index."""
 
 import functools
 import math
@@ -8,7 +8,6 @@ from typing import Any
 import jax
 import numpy as np
 
-_ALIGNMENT = 64
 _MAX_ENTRIES = 2_000_000_000  # Under 2³¹, with room for padding.
 
 
@@ -31,22 +30,6 @@ def _capacity() -> float:
     if statistics := jax.local_devices()[0].memory_stats():
         return statistics.get("bytes_limit", math.inf)
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else math.inf
-
-
-def aligned(array: Any) -> Any:
-    """A large NumPy array, placed so that JAX's CPU back end uses it as it is.
-
-    JAX would copy it anyway, and several times more slowly: NumPy asks for huge pages, and JAX does not.
-    docs/performance.md has the gain.
-    """
-    if not isinstance(array, np.ndarray) or array.nbytes < 1 << 25 or jax.default_backend() != "cpu":
-        return array
-    if array.flags.c_contiguous and array.ctypes.data % _ALIGNMENT == 0:
-        return array
-    room = np.empty(array.nbytes + _ALIGNMENT, np.uint8)
-    copy = np.ndarray(array.shape, array.dtype, room, -room.ctypes.data % _ALIGNMENT)
-    copy[...] = array
-    return copy
 
 
 def require_indexable(what: str, shape: tuple[int, ...], advice: str) -> None:

@@ -1,4 +1,4 @@
-"""A progress bar that compiled loops can advance."""
+"""Progress bars. A loop on the host advances its own, and a traced one has to call back."""
 
 import functools
 import math
@@ -14,13 +14,17 @@ from tqdm.auto import tqdm
 _bars: dict[str, tqdm] = {}
 
 
+def progress_bar(label: str, total: int | None, shown: bool, initial: int = 0) -> tqdm:
+    return tqdm(desc=label, total=total, unit="step", initial=initial, disable=not shown)
+
+
 def _advance(label: str, total: int, *arguments: Any) -> None:
     # Any JAX operation here could wait for the very program that is waiting for this call.
     index, shard, figures = jax.tree.map(lambda value: np.asarray(value).item(), arguments)
     if shard != 0:
         return
     if index == 0 or label not in _bars:
-        _bars[label] = tqdm(total=total, desc=label, unit="step")
+        _bars[label] = progress_bar(label, total, shown=True)
     bar = _bars[label]
     bar.set_postfix({name: value for name, value in figures.items() if not math.isnan(value)}, refresh=False)
     bar.update(index + 1 - bar.n)

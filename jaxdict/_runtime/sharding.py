@@ -160,20 +160,3 @@ def _inside_shard_map(function: Callable[..., Any], inputs: Any, outputs: Any, a
     return jax.tree.map(
         lambda rows, tree: tree if rows or not shards.axes else jax.tree.map(from_first, tree), outputs, results
     )
-
-
-def by_rows(function: Callable[..., Any], shared: int) -> Callable[..., Any]:
-    """`function`, compiled and run on each shard alone. Its first `shared` arguments are the same for
-    all, and the rest have a row for each signal, the first of them as `(..., width)`."""
-
-    @functools.partial(jax.jit, static_argnums=0)
-    def compiled(layout: Layout, *arguments: Any) -> Any:
-        inputs = (False,) * shared + (True,) * (len(arguments) - shared)
-        return layout.map(lambda _, *local: function(*local), inputs, True)(*arguments)
-
-    @functools.wraps(function)
-    def run(*arguments: Any) -> Any:
-        rows = jax.tree.leaves(arguments[shared])[0]
-        return compiled(Layout.of(rows, rows.ndim - 1), *arguments)
-
-    return run

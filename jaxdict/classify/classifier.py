@@ -20,8 +20,11 @@ from .._core.checks import (
 )
 from .._core.codes import Status
 from .._core.linalg import einsum, normalise, squared_norm
-from .._runtime.sharding import by_rows, vary_like
-from ..coders.encode import checked_arrays, encode_locally
+from .._runtime.blocks import Blocks, by_rows, rows_in_cache
+from .._runtime.chunks import chunk_entries
+from .._runtime.host import cast, namespace, on_host, to_host
+from .._runtime.sharding import vary_like
+from ..coders.encode import checked_arrays, coding_blocks, encode_locally
 from ..coders.lasso import Lasso
 from ..learners.base import LearnerState
 
@@ -93,8 +96,10 @@ class Classifier(eqx.Module):
         return least_error(self.class_errors(state, X, mask))
 
 
+@on_host()
 def least_error(errors: Float[Array, "... classes"]) -> Int[Array, "..."]:
-    return jnp.where(jnp.isfinite(errors.min(-1)), errors.argmin(-1), -1)
+    xp = namespace(errors)
+    return xp.where(xp.isfinite(errors.min(-1)), errors.argmin(-1), -1)
 
 
 def class_errors_locally(classifier: Classifier, state: ClassifierState, signals: Array, mask: Array | None) -> Array:
@@ -115,7 +120,14 @@ def class_errors_locally(classifier: Classifier, state: ClassifierState, signals
     return jnp.where(solved, errors, jnp.nan).reshape(*signals.shape[:-1], n_classes)
 
 
-_class_errors = by_rows(class_errors_locally, shared=2)
+def _blocks(classifier: Classifier, state: ClassifierState, signals: Array, mask: Array | None) -> Blocks:
+    blocks = coding_blocks(Lasso(classifier.l1), state.dictionary)
+    # Every row, padding included, is also set against each class's atoms and mean code.
+    limit = max(8 * chunk_entries() // (len(state.class_counts) * sum(state.dictionary.shape)), len(state.dictionary))
+    return blocks._replace(limit=min(blocks.limit, limit), one_call=False)
+
+
+_class_errors = by_rows(class_errors_locally, 2, _blocks)
 
 
 class SRC(Classifier):
@@ -154,14 +166,22 @@ class SRC(Classifier):
         signals = as_inexact("X", as_matrix("X", X, "signals"))
         require_real("X", signals)
         classes = as_labels("labels", labels, len(signals), self.n_classes)
-        members = classes[None] == jnp.arange(self.n_classes, dtype=jnp.int32)[:, None]
-        members &= jnp.isfinite(signals).all(1)[None]
-        size = len(signals) if is_traced(members) else max(int(members.sum(1).max()), 1)
-        rows = jnp.argsort(~members, axis=1, stable=True)[:, :size]
-        atoms = jnp.where(jnp.take_along_axis(members, rows, axis=1)[:, :, None], signals[rows], 0)
-        dictionary = normalise(atoms.reshape(-1, signals.shape[1]))[0]
-        means = jnp.zeros((self.n_classes, len(dictionary)), signals.dtype)
-        return ClassifierState(dictionary, means, members.sum(1).astype(signals.dtype))
+        atoms, counts = _by_class(*to_host((signals, classes)), self.n_classes)
+        means = namespace(atoms).zeros((self.n_classes, len(atoms)), signals.dtype)
+        return ClassifierState(_unit_rows(atoms), cast(means, signals.dtype), cast(counts, signals.dtype))
+
+
+def _by_class(signals: Array, classes: Array, n_classes: int) -> tuple[Array, Array]:
+    """The signals, class after class, and how many each class has. Traced labels give each room for them all."""
+    xp = namespace(signals)
+    members = (classes[None] == xp.arange(n_classes, dtype=np.int32)[:, None]) & xp.isfinite(signals).all(1)[None]
+    size = len(signals) if is_traced(members) else max(int(members.sum(1).max()), 1)
+    rows = xp.argsort(~members, axis=1, stable=True)[:, :size]
+    atoms = xp.where(xp.take_along_axis(members, rows, axis=1)[:, :, None], signals[rows], 0)
+    return atoms.reshape(-1, signals.shape[1]), members.sum(1).astype(signals.dtype)
+
+
+_unit_rows = by_rows(lambda rows: normalise(rows)[0], 0, lambda rows: Blocks(rows_in_cache(rows.shape[1])))
 
 
 def require_real(name: str, array: Array) -> None:
@@ -178,6 +198,6 @@ def as_labels(name: str, value: Data | None, count: int, n_classes: int) -> Int[
     labels = as_array(name, value)
     if labels.shape != (count,):
         raise ValueError(f"{expected}, got shape {labels.shape}")
-    if is_visible(labels) and len(wrong := np.setdiff1d(labels, np.arange(-1, n_classes))):
+    if is_visible(labels) and len(wrong := np.setdiff1d(np.asarray(labels), np.arange(-1, n_classes))):
         raise ValueError(f"{expected}, got {wrong[0]:g}")
-    return jnp.asarray(labels).astype(jnp.int32)
+    return cast(labels, np.int32)

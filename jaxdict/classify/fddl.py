@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, PRNGKeyArray
@@ -15,10 +16,13 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from .._core.checks import Data, as_count, as_key, as_matrix, as_setting, is_traced, require_instance, working_dtype
 from .._core.frames import column_names, with_columns
 from .._core.linalg import divide_or_zero, matmul, sqrt_or_zero, zero_missing
+from .._runtime.buckets import bucket
 from .._runtime.fields import field
+from .._runtime.host import cast, first_rows, is_eager, is_tracing, namespace, padded, to_device, to_host
 from .._runtime.sharding import Layout, Shards
 from ..learners.base import Info, Learner
 from ..learners.batch import Batch, checked_batch, layout_of, with_fields
+from ..learners.padding import padded_data
 from ..updates.sweep import sweep_atoms
 from .class_pca import class_pca
 from .classifier import Classifier, ClassifierState, as_labels, class_errors_locally, least_error, require_real
@@ -98,6 +102,7 @@ class FDDL(Classifier, Learner[FDDLState]):
 
     takes_minibatches: ClassVar[bool] = False
     takes_labels: ClassVar[bool] = True
+    takes_padding: ClassVar[bool] = True
     distributed: ClassVar[bool] = True
     atoms_per_class: int = eqx.field(static=True)
     fisher: Float[Array, ""]
@@ -139,7 +144,10 @@ class FDDL(Classifier, Learner[FDDLState]):
         """
         signals = as_matrix("X", X, "signals")
         batch = self._labelled_batch("X", X, mask, labels, signals)
-        return _start(layout_of(batch), self, as_key(key), batch)
+        if not is_eager(self, batch):
+            return _start(layout_of(batch), self, as_key(key), batch)
+        state = _start(Layout(), self, as_key(key), to_device(padded_data(batch), like=batch))
+        return dataclasses.replace(state, codes=first_rows(state.codes, len(signals)))
 
     def _labelled_batch(self, name: str, X: Any, mask: Any, labels: Any, dictionary: Array) -> Batch:
         mask = with_columns("mask", mask, column_names(X))
@@ -160,13 +168,17 @@ class FDDL(Classifier, Learner[FDDLState]):
         dtype = working_dtype(state.dictionary, batch.signals)
         count = len(batch.signals)
         # The codes of other signals are no place to start.
-        codes = state.codes if len(state.codes) == count else jnp.zeros((count, len(state.dictionary)))
+        codes = (
+            state.codes
+            if len(state.codes) == count
+            else namespace(to_host(batch)).zeros((count, len(state.dictionary)), dtype)
+        )
         return dataclasses.replace(
             state,
             dictionary=state.dictionary.astype(dtype),
             class_means=state.class_means.astype(dtype),
             class_counts=state.class_counts.astype(dtype),
-            codes=codes.astype(dtype),
+            codes=cast(codes, dtype),
         )
 
     def advance(
@@ -189,7 +201,7 @@ class FDDL(Classifier, Learner[FDDLState]):
         observed = counted if batch.mask is None else counted & batch.mask
         squared_error, energy = (jnp.where(observed, array**2, 0).sum() for array in (residuals, signals))
         nonzeros = (codes != 0).astype(count.dtype).sum()
-        skipped = ((batch.labels != -1) & ~counted[:, 0]).sum(dtype=jnp.int32)
+        skipped = ((_labels(batch) != -1) & ~counted[:, 0]).sum(dtype=jnp.int32)
         squared_error, energy, nonzeros, skipped = batch.shards.sum((squared_error, energy, nonzeros, skipped))
         info = FDDLInfo(
             loss=fidelity + sparsity + fisher,
@@ -216,12 +228,17 @@ class FDDL(Classifier, Learner[FDDLState]):
         """The signals, 0 where missing or left out, and their classes."""
         signals = zero_missing(batch.signals, batch.mask).astype(dtype)
         usable = jnp.isfinite(jnp.sum(signals**2, 1)) & (True if batch.mask is None else batch.mask.any(1))
-        members = jax.nn.one_hot(jnp.where(usable, jnp.asarray(batch.labels), -1), self.n_classes, dtype=dtype)
+        members = jax.nn.one_hot(jnp.where(usable, _labels(batch), -1), self.n_classes, dtype=dtype)
         return jnp.where(members.any(1)[:, None], signals, 0), Classes.of(members, self.atoms_per_class, batch.shards)
 
     def _problem(self, dictionary: Array, signals: Array, classes: Classes) -> FisherProblem:
         settings = (setting.astype(signals.dtype) for setting in (self.l1, self.fisher, self.eta))
         return FisherProblem.of(dictionary, signals, classes, *settings)
+
+
+def _labels(batch: Batch) -> Array:
+    """-1 in the rows that only pad the batch."""
+    return jnp.where(True if batch.present is None else batch.present, jnp.asarray(batch.labels), -1)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -270,13 +287,19 @@ def fisher_codes(
     shape = (len(batch.signals), fddl.n_classes * fddl.atoms_per_class)
     if len(dictionary) != shape[1]:
         raise ValueError(f"D must have {shape[1]} atoms, class after class, got shape {dictionary.shape}")
-    codes = jnp.zeros(shape) if start is None else as_matrix("start", start, "signals")
+    codes = namespace().zeros(shape, np.float32) if start is None else as_matrix("start", start, "signals")
     if codes.shape != shape:
         raise ValueError(f"start must have shape {shape}, got {codes.shape}")
-    return _fisher_codes(layout_of(batch), fddl, dictionary, batch, codes, as_count("steps", steps))
+    steps = as_count("steps", steps)
+    if is_tracing():  # Autodiff needs a fixed number of steps.
+        return jax.jit(_fisher_codes, static_argnums=(0, 5))(layout_of(batch), fddl, dictionary, batch, codes, steps)
+    compiled = jax.jit(_fisher_codes, static_argnums=0)
+    if not is_eager(fddl, dictionary, batch, codes):
+        return compiled(layout_of(batch), fddl, dictionary, batch, codes, steps)
+    rows = to_device((padded_data(batch), padded(to_host(codes), (bucket(shape[0]),))), like=batch)
+    return first_rows(compiled(Layout(), fddl, dictionary, *rows, steps), shape[0])
 
 
-@functools.partial(jax.jit, static_argnums=(0, 5))
 def _fisher_codes(layout: Layout, fddl: FDDL, dictionary: Array, batch: Batch, start: Array, steps: int) -> Array:
     def local(shards: Shards, fddl: FDDL, dictionary: Array, batch: Batch, start: Array) -> Array:
         dtype = working_dtype(dictionary, batch.signals)

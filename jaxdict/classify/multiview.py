@@ -13,8 +13,9 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from .._core.checks import Data, as_array, as_key, as_mask, as_setting, is_traced, require_instance
-from .._core.linalg import divide_or_zero, matmul, normalise
+from .._core.linalg import matmul, normalise
 from .._core.proximal import lipschitz_bound
+from .._runtime.host import namespace, on_host
 from ..learners.base import Learner, LearnerState
 from ..learners.batch import Batch
 from ..updates.sweep import sweep_atoms
@@ -79,6 +80,7 @@ class MultiView(Learner[MultiViewState]):
 
     takes_minibatches: ClassVar[bool] = False
     takes_labels: ClassVar[bool] = True
+    takes_padding: ClassVar[bool] = True
     distributed: ClassVar[bool] = True
     fddl: FDDL
     decorrelation: Float[Array, ""]
@@ -127,12 +129,10 @@ class MultiView(Learner[MultiViewState]):
             `(samples, classes)`; lower is likelier.
         """
         errors = self.view_errors(state, views, present, mask)
-        if weights is None:
-            return errors.sum(1)
-        factors = as_array("weights", weights)
+        factors = as_array("weights", np.ones(errors.shape[1]) if weights is None else weights)
         if factors.shape != errors.shape[1:2]:
             raise ValueError(f"weights must hold one for each of {errors.shape[1]} views, got shape {factors.shape}")
-        return (jnp.where(jnp.isinf(errors), 1, factors[None, :, None].astype(errors.dtype)) * errors).sum(1)
+        return _sum_over_views(errors, factors)
 
     def predict(
         self,
@@ -181,7 +181,7 @@ class MultiView(Learner[MultiViewState]):
         assert has is not None
         if not is_traced(has) and len(empty := np.flatnonzero(~np.asarray(has).any(1))):
             raise ValueError(f"present must give every sample a view, but row {empty[0]} has none")
-        return _merge(jnp.stack(errors, 1), has, jnp.stack([view.class_counts > 0 for view in state.views]))
+        return _merge(errors, has, [view.class_counts for view in state.views])
 
     def check(self, state: MultiViewState, X: Any, mask: Any, labels: Any, name: str = "X") -> tuple[Batch, ...]:
         require_instance("state", state, MultiViewState, "multi.init(key, views, labels)")
@@ -248,18 +248,26 @@ def _weighted_mean(figures: Array, counts: Array) -> Array:
     return (jnp.where(counts > 0, figures, 0) * counts).sum() / counts.sum()
 
 
-@jax.jit
-def _merge(errors: Array, present: Array, known: Array) -> Array:
+@on_host()
+def _sum_over_views(errors: Array, factors: Array) -> Array:
+    xp = namespace(errors)
+    return (xp.where(xp.isinf(errors), 1, factors[None, :, None].astype(errors.dtype)) * errors).sum(1)
+
+
+@on_host()
+def _merge(view_errors: list[Array], present: Array, class_counts: list[Array]) -> Array:
+    xp = namespace(present)
+    errors = xp.stack(view_errors, 1)
+    known = xp.stack(class_counts) > 0
     # A view says nothing of a class that it never saw. That class is placed between the view's best
     # and its average, so that it cannot win there alone, and the other views can still carry it.
-    best = jnp.where(known[None], errors, jnp.inf).min(2, keepdims=True)
-    average = divide_or_zero(
-        jnp.where(known[None], errors, 0).sum(2, keepdims=True), known.sum(1)[None, :, None].astype(errors.dtype)
-    )
-    errors = jnp.where(known[None], errors, (best + average) / 2)
-    errors = jnp.where((present & known.any(1)[None])[:, :, None], errors, 0)
+    best = xp.where(known[None], errors, np.inf).min(2, keepdims=True)
+    classes_seen = xp.maximum(known.sum(1), 1).astype(errors.dtype)
+    average = xp.where(known[None], errors, 0).sum(2, keepdims=True) / classes_seen[None, :, None]
+    errors = xp.where(known[None], errors, (best + average) / 2)
+    errors = xp.where((present & known.any(1)[None])[:, :, None], errors, 0)
     possible = (present[:, :, None] & known[None]).any(1, keepdims=True)
-    return jnp.where(possible, errors, jnp.inf)
+    return xp.where(possible, errors, np.inf)
 
 
 def _centred(atoms: Array) -> tuple[Array, Array]:

@@ -30,12 +30,17 @@ class Coder(eqx.Module):
 
     joint: ClassVar[bool] = False
     """Whether the rows of a matrix of signals are coded together. If so, they are never cut into chunks or shards."""
+    takes_padding: ClassVar[bool] = False
+    """For a `joint` coder, whether rows of zeros leave the others' codes as they are. If so, sets are padded outside
+    `jit`, so that few sizes compile. A class that overrides `solve` or `solve_problem` does not inherit this."""
+
     takes_start: ClassVar[bool] = False
     """Whether it can start from earlier codes. If not, `encode` refuses a `start`."""
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         reset_on_override(cls, Coder, ("solve_problem",), ("cpu_kernel", "tangent_rule"))
+        reset_on_override(cls, Coder, ("solve", "solve_problem"), ("takes_padding",))
 
     def __check_init__(self) -> None:
         if type(self).solve is Coder.solve and type(self).solve_problem is Coder.solve_problem:

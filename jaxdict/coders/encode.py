@@ -15,15 +15,20 @@ from .._core.checks import Data, as_array, as_mask, as_matrix, as_signals, requi
 from .._core.codes import Codes, Status, merge_repeats, padded_indices
 from .._core.frames import column_names, with_mask_by_columns
 from .._core.linalg import zero_missing
-from .._runtime.chunks import chunk_entries, map_chunks
+from .._runtime.blocks import Blocks, rows_in_cache
+from .._runtime.buckets import bucket
+from .._runtime.chunks import chunk_entries, chunk_size, map_chunks
 from .._runtime.derivatives import differentiated_as
-from .._runtime.memory import aligned, require_room
+from .._runtime.host import cast, is_eager, padded, to_device, to_host
+from .._runtime.memory import require_room
 from .._runtime.sharding import Layout
 from .base import Coder
 from .settings import broadcast_settings, settings_are_valid, split_settings
 
 Solve = Callable[[Any, Array, Array, Array | None, Array | None], Any]
 """From a coder, a dictionary, a matrix of signals, their mask and their start, to a result that has a status."""
+
+_TOO_MANY = "code fewer signals at a time, or set sparsity on a coder that has it"
 
 
 def encode(coder: Coder, D: Data, X: Data, mask: Data | None = None, start: Codes | Data | None = None) -> Codes:
@@ -49,7 +54,7 @@ def encode(coder: Coder, D: Data, X: Data, mask: Data | None = None, start: Code
     dictionary, signals, observed = checked_arrays(D, X, mask)
     if start is not None:
         start = _checked_start(coder, start, (*signals.shape[:-1], len(dictionary)))
-    return solve_on_shards(_call_solve, coder, dictionary, signals, observed, start)
+    return run_solver(_call_solve, coder, dictionary, signals, observed, start)
 
 
 def checked_arrays(D: Data, X: Data, mask: Data | None) -> tuple[Array, Array, Array | None]:
@@ -68,14 +73,58 @@ def _checked_start(coder: Coder, start: Codes | Data, shape: tuple[int, ...]) ->
     return values
 
 
-def solve_on_shards(
+def run_solver(
     solve: Solve, coder: Coder, dictionary: Array, signals: Array, mask: Array | None, start: Any = None
 ) -> Any:
-    """Compiles `solve`, and runs it on each device's own signals."""
+    """Compiles `solve`, and runs it on blocks of the signals, or on each device's own."""
+    if is_eager(coder, dictionary, signals, mask, start):
+        per_signal, shared = split_settings(coder)
+        rows = signals, mask, start, broadcast_settings(per_signal, signals.shape[:-1])
+        solve_eagerly = _solve_sets if coder.joint else _solve_blocks
+        return solve_eagerly(solve, shared, cast(dictionary, working_dtype(dictionary, signals)), rows)
     layout = Layout.of(signals, signals.ndim - 1)
     if coder.joint and layout.spec and layout.spec[-1]:
         raise ValueError("X must not have a jointly coded set split over devices; shard a leading axis of sets")
-    return _solve_on_shards(layout, solve, coder, dictionary, aligned(signals), mask, start)
+    return _solve_on_shards(layout, solve, coder, dictionary, signals, mask, start)
+
+
+def coding_blocks(coder: Coder, dictionary: Array) -> Blocks:
+    """NaN pads them, since no coder works on such a signal."""
+    on_cpu = jax.default_backend() == "cpu"
+    limit = chunk_size(coder.bytes_per_signal(dictionary), on_cpu)
+    in_kernel = on_cpu and coder.cpu_kernel(dictionary) is not None
+    if in_kernel:  # A kernel is this much quicker, and each of its calls has to repay a Gram matrix.
+        limit = max(12 * limit, 3 * len(dictionary))
+    return Blocks(limit, one_call=in_kernel, fill=math.nan, what="the codes", advice=_TOO_MANY)
+
+
+def _solve_blocks(solve: Solve, coder: Coder, dictionary: Array, rows: tuple) -> Any:
+    program = functools.partial(_solve_block, solve)
+    return coding_blocks(coder, dictionary).map(program, (coder, dictionary), rows, rows[0].shape[:-1])
+
+
+def _solve_sets(solve: Solve, coder: Coder, dictionary: Array, rows: tuple) -> Any:
+    """A set is never cut, but it may be padded."""
+    program = functools.partial(_solve_block, solve)
+    if rows[0].ndim == 1:
+        return program(coder, dictionary, *rows)
+    *sets, count, _ = rows[0].shape
+    size = bucket(count) if coder.takes_padding else count
+    shared = to_device((coder, dictionary), like=rows)
+    rows = jax.tree.map(lambda leaf: padded(leaf, (*sets, size)), to_host(rows))
+    if sets:
+        blocks = coding_blocks(coder, dictionary)
+        result = blocks._replace(limit=max(blocks.limit // max(size, 1), 1)).map(program, shared, rows, tuple(sets))
+    else:
+        result = jax.block_until_ready(program(*shared, *rows))
+    own = (slice(None),) * len(sets) + (slice(count),)
+    return to_device(jax.tree.map(lambda leaf: leaf[own], to_host(result)), like=shared)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _solve_block(solve: Solve, shared: Coder, dictionary: Array, *rows: Any) -> Any:
+    *arrays, per_signal = rows
+    return solve_locally(solve, eqx.combine(per_signal, shared), dictionary, *arrays)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -89,6 +138,20 @@ def _solve_on_shards(layout: Layout, solve: Solve, coder: Coder, dictionary: Arr
     return layout.map(local, (False, False, True, True, True, True), True)(
         shared, dictionary, per_signal, signals, *rows
     )
+
+
+def penalties_of(coder: Coder, codes: Codes) -> Array:
+    """`coder.penalty(codes)`, outside `jit`."""
+    if coder.joint:
+        return coder.penalty(codes)
+    per_signal, shared = split_settings(coder)
+    rows = codes, broadcast_settings(per_signal, codes.status.shape)
+    return Blocks(rows_in_cache(codes.n_atoms)).map(_penalise_block, (shared,), rows, codes.status.shape)
+
+
+@jax.jit
+def _penalise_block(shared: Coder, codes: Codes, per_signal: Any) -> Array:
+    return eqx.combine(per_signal, shared).penalty(codes)
 
 
 def encode_locally(coder: Coder, dictionary: Array, signals: Array, mask: Array | None) -> Codes:
@@ -131,8 +194,7 @@ def _solve_with_status(solve: Solve, coder: Coder, dictionary: Array, *rows: Any
     finite = jnp.isfinite(dictionary).all()
     result = solve(coder, jnp.where(finite, dictionary, 0), *rows)
     matrices = [leaf for leaf in jax.tree.leaves(result) if leaf.ndim > 1]
-    advice = "code fewer signals at a time, or set sparsity on a coder that has it"
-    require_room("the codes", matrices[0].shape, matrices[0].dtype, advice, copies=len(matrices))
+    require_room("the codes", matrices[0].shape, matrices[0].dtype, _TOO_MANY, copies=len(matrices))
 
     status = jnp.where(finite, result.status, Status.NON_FINITE)
     status = jnp.where(settings_are_valid(coder), status, Status.INVALID_SETTING)

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Bool
 
 from .._runtime.fields import NON_NEGATIVE, PER_SIGNAL, declared
+from .._runtime.host import namespace, to_host
 
 Settings = TypeVar("Settings")
 
@@ -30,9 +31,9 @@ def broadcast_settings(per_signal: Settings, leading: tuple[int, ...], signals_n
                 f"{jax.tree_util.keystr(path, simple=True, separator='.')} must have a row for each signal of "
                 f"{signals_name}, shape {(*leading, leaf.shape[-1])}, or broadcast to that, got {leaf.shape}"
             )
-        return jnp.broadcast_to(leaf, (*leading, leaf.shape[-1]))
+        return namespace(leaf).broadcast_to(leaf, (*leading, leaf.shape[-1]))
 
-    return jax.tree.map_with_path(broadcast, per_signal)
+    return jax.tree.map_with_path(broadcast, to_host(per_signal))
 
 
 def settings_are_valid(coder: Any) -> Bool[Array, " #n"]:

@@ -115,6 +115,9 @@ class Alternating(Learner[AlternatingState]):
         check_constraints(Constraints.of(self.constraint), dictionary)
         return _start(self.update, self._constraints(), dictionary)
 
+    def _pads_whole_data(self) -> bool:
+        return self.takes_padding and self.update.takes_padding and not self.coder.joint
+
     def _constraints(self) -> Constraints:
         return Constraints.of(constraint_of(self.update), self.constraint)
 

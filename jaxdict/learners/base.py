@@ -13,9 +13,11 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from .._core.checks import as_inexact, as_key, require_instance, require_pair
 from .._runtime.fields import PER_SIGNAL, declared, reset_on_override
+from .._runtime.host import is_eager, to_device
 from .._runtime.sharding import Layout, Shards
 from ..coders.settings import split_settings
 from .batch import Batch, batches_in, checked_batch, gathered, layout_of, with_fields
+from .padding import padded_data, padded_state, trimmed_state
 
 
 class LearnerState(eqx.Module):
@@ -90,8 +92,8 @@ class Learner(eqx.Module, Generic[State]):
     takes_labels: ClassVar[bool] = False
     """Whether it needs a label for each signal. If not, labels are refused."""
     takes_padding: ClassVar[bool] = False
-    """Whether `advance` leaves out the rows that are not `batch.present`. If so, `fit_stream` pads its batches so that
-    few sizes compile. A class that overrides `advance` or `evaluate` does not inherit this."""
+    """Whether `advance` leaves out the rows that are not `batch.present`. If so, its data are padded outside `jit`,
+    so that few sizes compile. A class that overrides `advance` or `evaluate` does not inherit this."""
     distributed: ClassVar[bool] = False
     """Whether `advance` and `evaluate` add up their own sums over the devices, by `batch.shards.sum`. If not, each
     device is given the whole batch. A class that overrides either does not inherit this."""
@@ -191,7 +193,15 @@ class Learner(eqx.Module, Generic[State]):
             1
         """
         data = checked_data(self, state, batch, mask, labels, "batch")
-        return _step(layout_of(data), self, state, data, as_key(key))
+        state = self.promote(state, data)
+        if not (is_eager(self, state, data) and self._pads_whole_data()):
+            return _step(layout_of(data), self, state, data, as_key(key))
+        advanced, info = _step(Layout(), self, padded_state(state), to_device(padded_data(data), data), as_key(key))
+        return trimmed_state(advanced, state), info
+
+    def _pads_whole_data(self) -> bool:
+        """Whether padding leaves the result as it is under `jit`, where there is none."""
+        return self.takes_padding
 
 
 def checked_data(learner: Learner[State], state: State, X: Any, mask: Any, labels: Any, name: str) -> Any:
@@ -209,7 +219,6 @@ def _step(layout: Layout, learner: Learner[State], state: State, data: Any, key:
     ) -> tuple[State, Info]:
         return take_step(learner, state, with_fields(data, shards=shards), key)
 
-    state = learner.promote(state, data)
     rows = declared(state, PER_SIGNAL)
     return layout.map(local, (False, rows, True, False), (rows, False))(
         shared_settings(learner, data), state, data, key

@@ -1,6 +1,7 @@
 """Checked training data."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -9,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Inexact, Int
 
 from .._core.checks import as_array, as_mask, as_signals
+from .._runtime.host import cast, merge_leading
 from .._runtime.memory import require_indexable
 from .._runtime.sharding import Layout, Shards
 
@@ -21,7 +23,7 @@ class Batch(eqx.Module):
         mask: True where observed, or None.
         labels: One for each signal, or None. Whole numbers are int32.
         present: False in the rows that only pad a batch to its size, or None. In an epoch's last minibatch those
-            repeat other rows. In a stream they are zeros, and only a learner that `takes_padding` gets any.
+            repeat other rows. Elsewhere they are zeros, and only a learner that `takes_padding` gets any.
         largest_entry: In a minibatch, the size of the whole data set's largest entry.
         coder_settings: Those of a coder's settings that have a row for each signal.
         shards: For a `distributed` learner, `shards.sum` adds up a statistic over the devices.
@@ -40,7 +42,7 @@ class Batch(eqx.Module):
     largest_entry: Float[Array, ""] | None = None
     coder_settings: Any = None
     shards: Shards = eqx.field(static=True, default=Shards())
-    portion: float | None = eqx.field(static=True, default=None)
+    portion: Float[Array, ""] | float | None = None
 
 
 def checked_batch(name: str, X: Any, mask: Any, labels: Any = None, dictionary: Array | None = None) -> Batch:
@@ -52,7 +54,7 @@ def checked_batch(name: str, X: Any, mask: Any, labels: Any = None, dictionary: 
     prefix = "validation_" if name == "validation" else ""
     observed = as_mask(mask, signals.shape, f"{prefix}mask", of=X)
     labels = None if labels is None else _as_labels(f"{prefix}labels", labels, name, signals.shape[:-1])
-    signals, observed = jax.tree.map(lambda a: a if a.ndim == 2 else a.reshape(-1, a.shape[-1]), (signals, observed))
+    signals, observed = (merge_leading(array, signals.ndim - 1) for array in (signals, observed))
     return Batch(signals, observed, labels)
 
 
@@ -63,10 +65,10 @@ def _as_labels(name: str, value: Any, signals_name: str, leading: tuple[int, ...
         raise ValueError(f"{name} must have one for each signal of {signals_name}, shape {leading}, got {labels.shape}")
     given: Any = value if isinstance(value, jax.Array) else np.asarray(value)
     if given.dtype.kind in "biu":
-        labels = given.astype(np.int32)
+        labels = cast(given, np.int32) if isinstance(given, jax.Array) else given.astype(np.int32)
         if isinstance(given, np.ndarray) and not np.array_equal(labels, given):
             raise ValueError(f"{name} must fit in 32 bits, got {given[labels != given][0]}")
-    return labels if len(leading) == 1 else labels.reshape(-1, *labels.shape[len(leading) :])
+    return merge_leading(labels, len(leading))
 
 
 def _is_batch(node: Any) -> bool:
@@ -78,15 +80,19 @@ def batches_in(data: Any) -> list[Batch]:
     return jax.tree.leaves(data, is_leaf=_is_batch)
 
 
+def map_batches(function: Callable[[Batch], Batch], data: Any) -> Any:
+    return jax.tree.map(function, data, is_leaf=_is_batch)
+
+
 def with_fields(data: Any, **fields: Any) -> Any:
     """The data, with some fields of each batch replaced."""
-    return jax.tree.map(lambda batch: dataclasses.replace(batch, **fields), data, is_leaf=_is_batch)
+    return map_batches(lambda batch: dataclasses.replace(batch, **fields), data)
 
 
 def gathered(data: Any) -> Any:
     """The data of all the devices, on each of them."""
     shards = batches_in(data)[0].shards
-    return with_fields(jax.tree.map(lambda leaf: shards.gather(leaf) if leaf.ndim else leaf, data), shards=Shards())
+    return with_fields(jax.tree.map(lambda leaf: shards.gather(leaf) if np.ndim(leaf) else leaf, data), shards=Shards())
 
 
 def layout_of(data: Any) -> Layout:

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +11,11 @@ import numpy as np
 from jaxtyping import Array, Float, Inexact, PRNGKeyArray
 
 from .._core.checks import Data, as_array, as_count, as_key, as_mask, as_shape, working_dtype
-from .._core.linalg import normalise, normalise_or, zero_missing
+from .._core.linalg import normalise, normalise_or
+from .._runtime.host import cast, is_eager, namespace, padded, to_device, to_host
 from .._runtime.memory import require_indexable
 from .._runtime.sharding import Layout, Shards
-from .._runtime.shuffle import shuffled
+from .._runtime.shuffle import round_keys, shuffled
 
 
 def sample_dictionary(
@@ -40,24 +42,55 @@ def sample_dictionary(
     if signals.ndim < 2 or signals.size == 0:
         raise ValueError(f"X must hold signals as rows, (..., features), got shape {signals.shape}")
     require_indexable("the signals of X", signals.shape[:-1], "pass a part of them")
-    layout = Layout.of(signals, signals.ndim - 1)
-    return _sample(layout, as_key(key), signals, as_mask(mask, signals.shape, of=X), as_count("n_atoms", n_atoms))
+    observed = as_mask(mask, signals.shape, of=X)
+    key = as_key(key)
+    n_atoms = as_count("n_atoms", n_atoms)
+    if namespace(rows := to_host((signals, observed))) is np and is_eager(key):
+        drawn = to_device(_draw_on_host(key, *rows, n_atoms), like=signals)
+    else:
+        drawn = _draw(Layout.of(signals, signals.ndim - 1), key, signals, observed, n_atoms)
+    return _fill_and_normalise(key, drawn)
+
+
+@jax.jit
+def _order_keys(key: PRNGKeyArray) -> Array:
+    return round_keys(jax.random.split(key)[0])[None]
+
+
+def _usable_rows(signals: Array, mask: Array | None) -> tuple[Array, Array]:
+    xp = namespace(signals)
+    signals = signals if mask is None else xp.where(mask, signals, 0)
+    signals = signals.reshape(-1, signals.shape[-1]).astype(working_dtype(signals), copy=False)
+    usable = xp.isfinite(signals).all(1) & (signals != 0).any(1)
+    return signals, usable
 
 
 @functools.partial(jax.jit, static_argnums=(0, 4))
-def _sample(layout: Layout, key: PRNGKeyArray, signals: Array, mask: Array | None, n_atoms: int) -> Array:
+def _draw(layout: Layout, key: PRNGKeyArray, signals: Array, mask: Array | None, n_atoms: int) -> Array:
+    """The usable signals that come last in a shuffle, then any others, then zeros."""
+
     def local(shards: Shards, key: PRNGKeyArray, signals: Array, mask: Array | None) -> Array:
-        signals = zero_missing(signals, mask)
-        signals = signals.reshape(-1, signals.shape[-1]).astype(working_dtype(signals))
-        order_key, fill_key = jax.random.split(key)
+        signals, usable = _usable_rows(signals, mask)
         count = len(signals)
-        ranks = shuffled(order_key, shards.index * count + jnp.arange(count), shards.count * count).astype(jnp.float32)
-        usable = jnp.isfinite(signals).all(1) & (signals != 0).any(1)
-        _, drawn = shards.best(jnp.where(usable, ranks, -1), lambda rows: signals[rows], n_atoms)
-        drawn = jnp.pad(drawn, ((0, n_atoms - len(drawn)), (0, 0)))
-        return normalise_or(drawn, normalise(jax.random.normal(fill_key, drawn.shape, drawn.dtype))[0])
+        ranks = shuffled(_order_keys(key), shards.index * count + jnp.arange(count), shards.count * count)
+        _, drawn = shards.best(jnp.where(usable, ranks.astype(jnp.float32), -1), lambda rows: signals[rows], n_atoms)
+        return padded(drawn, (n_atoms,))
 
     return layout.map(local, (False, True, True), False)(key, signals, mask)
+
+
+def _draw_on_host(key: PRNGKeyArray, signals: Any, mask: Any, n_atoms: int) -> Array:
+    with np.errstate(over="ignore"):
+        signals, usable = _usable_rows(signals, mask)
+    ranks = shuffled(to_host(_order_keys(key)), np.arange(len(signals)), len(signals))  # type: ignore[arg-type]
+    ranks = np.where(usable, ranks.astype(np.float32), -1)  # type: ignore[assignment]
+    rows = np.flatnonzero(ranks >= np.partition(ranks, -min(n_atoms, len(ranks)))[-min(n_atoms, len(ranks))])
+    return padded(signals[rows[np.argsort(-ranks[rows], kind="stable")[:n_atoms]]], (n_atoms,))
+
+
+@jax.jit
+def _fill_and_normalise(key: PRNGKeyArray, drawn: Array) -> Array:
+    return normalise_or(drawn, normalise(jax.random.normal(jax.random.split(key)[1], drawn.shape, drawn.dtype))[0])
 
 
 def dct_dictionary(patch_shape: int | Sequence[int], n_atoms: int) -> Float[Array, "atoms features"]:
@@ -98,4 +131,4 @@ def dct_dictionary(patch_shape: int | Sequence[int], n_atoms: int) -> Float[Arra
         waves = np.cos(np.pi * frequency * (np.arange(size) + 0.5))
         waves -= np.where(frequency > 0, waves.mean(1, keepdims=True), 0)
         atoms = (atoms[:, :, None] * waves[:, None]).reshape(n_atoms, -1)
-    return jnp.asarray(atoms / np.linalg.norm(atoms, axis=1, keepdims=True))
+    return cast(atoms / np.linalg.norm(atoms, axis=1, keepdims=True), float)

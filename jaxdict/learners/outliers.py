@@ -75,21 +75,18 @@ def influence_factors(
     squared_residuals: Array,
     usual_energy: Array,
     usual_error: Array,
+    count: Float[Array, ""],
     shards: Shards,
 ) -> Float[Array, " n"]:
     """What to multiply the coded signals by.
 
     A wild signal is left no more energy than the ordinary ones have together, and a loud one no more than a
-    quarter of their squared error.
+    quarter of their squared error. `count` is the size of this batch or of the usual one, whichever is larger.
     """
     wild = (batch_peaks.ratios > _ENERGY_CAP_RATIO) & batch_peaks.few_wild
     loud = wild | ((batch_peaks.ratios > _ERROR_CAP_RATIO) & batch_peaks.few_loud)
-    sums = (
-        jnp.where(wild, 0, energies).sum(),
-        jnp.where(loud, 0, squared_residuals).sum(),
-        jnp.ones_like(energies).sum(),
-    )
-    energy, squared_error, count = shards.sum(sums)
+    sums = jnp.where(wild, 0, energies).sum(), jnp.where(loud, 0, squared_residuals).sum()
+    energy, squared_error = shards.sum(sums)
     energy = jnp.maximum(energy, usual_energy)
     squared_error = jnp.maximum(squared_error, usual_energy * usual_error**2)
     weights = jnp.where(wild & (energies > energy), divide_or_zero(energy, energies), 1)
@@ -99,4 +96,5 @@ def influence_factors(
         weights,
     )
     # Where the others fit exactly, it must still count as one signal.
-    return sqrt_or_zero(jnp.where(weights < 1, jnp.clip(divide_or_zero(energy / count, energies), weights, 1), 1))
+    as_one_signal = divide_or_zero(divide_or_zero(energy, count), energies)
+    return sqrt_or_zero(jnp.where(weights < 1, jnp.clip(as_one_signal, weights, 1), 1))

@@ -81,7 +81,10 @@ def code_and_weigh(coder: Coder, dictionary: Array, batch: Batch, experience: Ex
     log_unit = 2 * jnp.log2(fit.scale)
     usual_error = experience.usual.error
     usual_energy = experience.usual_energy(log_unit)
-    factors = influence_factors(fit.peaks, fit.energies, fit.squared_residuals, usual_energy, usual_error, shards)
+    count = jnp.maximum(fit.offered.astype(usual_error.dtype), experience.usual.count)
+    factors = influence_factors(
+        fit.peaks, fit.energies, fit.squared_residuals, usual_energy, usual_error, count, shards
+    )
     totals = _add_up(fit, factors**2, shards)
     summary = _summarise(fit, totals, log_unit)
 
@@ -194,9 +197,8 @@ def _inertia(fit: _Coded, totals: _Totals, usual_energy: Array, usual_shares: Ar
 
 def _all_faint(batch: Batch, peaks: Peaks, experience: Experience) -> Bool[Array, ""]:
     """Whether the batch is from a data set in which no entry is as large as a usual signal's largest."""
-    if batch.portion != 1 and batch.largest_entry is None:  # The rest of the data is unknown.
-        return jnp.zeros((), bool)
+    known = batch.largest_entry is not None or batch.portion == 1  # Otherwise the rest of the data may be louder.
     largest = peaks.largest_entry
     if batch.largest_entry is not None:  # A learner may have added features since that was measured.
         largest = jnp.maximum(largest, batch.largest_entry.astype(largest.dtype))
-    return (experience.signals > 0) & (jnp.log2(largest) < experience.usual.log_peak)
+    return known & (experience.signals > 0) & (jnp.log2(largest) < experience.usual.log_peak)

@@ -126,6 +126,13 @@ def bayes(
     return tuple(_code("bayes", results, dictionary, signals, mask, None, _shared(*parameters), 0, **settings))
 
 
+def solve_on_support(dictionary: Array, right: Array, l2: Array, support: Array, mask: Array | None) -> Array:
+    """For each signal, solves `(D Dᵀ + l2 I) z = right` on its support, over its observed entries."""
+    observed = jnp.zeros(0, bool) if mask is None else mask
+    operands = dictionary[None], right, l2.reshape(1), support, observed
+    return _call("support", [(right.shape, right.dtype)], *operands)[0]
+
+
 def atom_sweep(dictionary: Array, gram: Array, neg_gradient: Array, step_size: Array, *, positive: bool) -> Array:
     results = [(dictionary.shape, dictionary.dtype)]
     return _call("sweep", results, dictionary, gram, neg_gradient, step_size, positive=positive)[0]

@@ -1,18 +1,22 @@
 """A trainable denoiser."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from .._core.checks import Data, as_count, as_inexact, as_setting, as_shape
-from .._core.linalg import matmul
+from .._core.grid import Grid
+from .._core.linalg import divide_or_zero, matmul, times
+from .._runtime.buckets import bucket
+from .._runtime.host import is_eager, namespace, padded, to_device, to_host
 from ..learners.dictionaries import dct_dictionary
-from ..patches import Grid
 from .layers import LISTA, as_atoms
 
 _CONTEXTS = 16
@@ -86,21 +90,38 @@ class PatchDenoiser(eqx.Module):
             (0, (size - length) % self.stride if length > size else size - length)
             for length, size in zip(signal.shape, patch, strict=True)
         ]
-        whole = jnp.pad(signal, padding, mode="symmetric")
+        on_host = to_host(signal)
+        whole = namespace(on_host).pad(on_host, padding, mode="symmetric")
         grid = Grid.checked(whole.shape, patch, self.stride)
         grid.require_cover()
-        numbers = jnp.arange(grid.size)
+        used = np.ones(grid.counts, bool)
+        if is_eager(self, signal):
+            used = padded(used, tuple(count if count == 1 else bucket(count) for count in grid.counts))
+            whole = padded(
+                whole, tuple((count - 1) * self.stride + size for count, size in zip(used.shape, patch, strict=True))
+            )
+        estimate = jax.block_until_ready(_restore(self, whole, used, noise))
+        estimate = to_host(estimate)[tuple(map(slice, signal.shape))]
+        return to_device(estimate, like=signal) if is_eager(estimate) else estimate
 
-        def cut(whole: Array) -> Array:
-            return grid.gather(whole, numbers).reshape(grid.size, -1)
 
-        # Shading is far larger than detail. Left in, it makes training several times slower.
-        shading = whole
-        blur = grid.averager(jnp.ones_like(self.log_weights).ravel())
-        for _ in range(3):
-            shading = blur(cut(shading).mean(1, keepdims=True))
-        detail = (whole - shading) / noise
-        average = grid.averager(jnp.exp(self.log_weights).ravel())
-        codes = self.coder._unroll(cut(detail), lambda fits: cut(detail - average(fits)), self._adapt)
-        estimate = shading + noise * average(self.coder.decode(codes))
-        return estimate[tuple(slice(length) for length in signal.shape)]
+@jax.jit
+def _restore(model: PatchDenoiser, whole: Array, used: Bool[Array, "..."], noise: Array) -> Array:
+    """The patches that are not `used` only pad the signal to one of a few shapes, and count for nothing."""
+    grid = Grid.checked(whole.shape, model.log_weights.shape, model.stride)
+    used = used.reshape(-1, 1)
+
+    def averager(weights: Array) -> Callable[[Array], Array]:
+        weights = jnp.where(used, weights, 0)
+        totals = grid.add_up(weights)
+        return lambda patches: divide_or_zero(grid.add_up(times(patches, weights)), totals)
+
+    # Shading is far larger than detail. Left in, it makes training several times slower.
+    shading = whole
+    blur = averager(jnp.ones((1, 1), noise.dtype))
+    for _ in range(3):
+        shading = blur(grid.cut(shading).mean(1, keepdims=True))
+    detail = (whole - shading) / noise
+    average = averager(jnp.exp(model.log_weights).reshape(1, -1))
+    codes = model.coder._unroll(grid.cut(detail), lambda fits: grid.cut(detail - average(fits)), model._adapt)
+    return shading + noise * average(matmul(codes, model.coder.decoders[-1]))

@@ -21,6 +21,7 @@ from .._core.checks import (
 )
 from .._core.linalg import adjoint, matmul, normalise
 from .._core.proximal import lipschitz_bound, soft_threshold
+from .._runtime.blocks import Blocks, by_rows, rows_in_cache
 from ..coders.base import Coder
 from ..coders.encode import encode
 from ..coders.settings import with_absolute_settings
@@ -117,10 +118,12 @@ class LISTA(eqx.Module):
         Returns:
             The dense codes.
         """
-        signals = as_inexact("X", as_signals("X", X, self.decoders[0]))
+        return _run_lista(self, as_inexact("X", as_signals("X", X, self.decoders[0])))
+
+    def _code(self, signals: Array) -> Array:
         rows = signals.reshape(-1, signals.shape[-1])
         with jax.numpy_dtype_promotion("standard"):  # The parameters and the signals may differ in precision.
-            return self._unroll(rows, lambda fits: rows - fits).reshape(*signals.shape[:-1], -1)
+            return self._unroll(rows, lambda fits: rows - fits).reshape(*signals.shape[:-1], self.decoders.shape[1])
 
     def decode(self, codes: Inexact[Array, "... atoms"]) -> Inexact[Array, "... features"]:
         """Multiplies by the last step's atoms.
@@ -131,7 +134,7 @@ class LISTA(eqx.Module):
         Returns:
             The signals that they stand for.
         """
-        return matmul(codes, self.decoders[-1])
+        return _decode(self, as_inexact("codes", codes))
 
     def _unroll(
         self,
@@ -153,3 +156,11 @@ class LISTA(eqx.Module):
             return code(step, codes, residuals_of(matmul(codes, self.decoders[step - 1])))
 
         return lax.fori_loop(1, len(self.encoders), refine, code(0, 0, rows))
+
+
+def _blocks(lista: LISTA, rows: Array) -> Blocks:
+    return Blocks(rows_in_cache(sum(lista.decoders.shape[1:])))
+
+
+_run_lista = by_rows(LISTA._code, 1, _blocks)
+_decode = by_rows(lambda lista, codes: matmul(codes, lista.decoders[-1]), 1, _blocks)

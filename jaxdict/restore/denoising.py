@@ -1,8 +1,8 @@
 """Denoising by sparse coding of overlapping patches (Elad and Aharon 2006)."""
 
 import dataclasses
-import functools
 from collections.abc import Sequence
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -11,15 +11,17 @@ from jaxtyping import Array, Inexact, PRNGKeyArray
 
 from .._core.checks import Data, as_count, as_key, as_setting, require_finite, working_dtype
 from .._core.codes import Status
+from .._core.grid import Grid
+from .._runtime.host import cast, namespace, on_host
 from ..coders.encode import encode
 from ..coders.omp import OMP
 from ..learners.alternating import Alternating
 from ..learners.dictionaries import dct_dictionary
-from ..patches import Grid
 from ..training.fit import fit
 from ..updates.base import CodedBatch
 from ..updates.ksvd import KSVD
-from .tiling import as_whole_signal, blend_patches, channel_means, checked_tiling, sample_patches, usual_atoms
+from .patching import as_whole_signal, channel_means, checked_grid, count_positions, sample_patches, usual_atoms
+from .tiles import blend_patches
 
 # Coding stops at a residual of noise_std · (√features + margin). The norm of pure noise varies by
 # about 0.7 noise_std at any patch size. Learning keeps further from the noise, so as not to learn it.
@@ -73,7 +75,7 @@ def denoise(
         [Elad and Aharon 2006](references.md#restoration-and-layers).
     """
     signal, noise = _checked(noisy, noise_std)
-    grid, atoms = checked_tiling("noisy", signal.shape, patch_shape, stride, dictionary)
+    grid, atoms = checked_grid("noisy", signal.shape, patch_shape, stride, dictionary)
     if atoms is None:
         atoms = _checked_learn(signal, noise, key, grid, n_atoms, steps, progress)
     return _denoise(signal, noise, atoms, grid, bool(progress))
@@ -112,7 +114,7 @@ def denoising_dictionary(
         [Elad and Aharon 2006](references.md#restoration-and-layers).
     """
     signal, noise = _checked(noisy, noise_std)
-    grid, _ = checked_tiling("noisy", signal.shape, patch_shape, None, None)
+    grid, _ = checked_grid("noisy", signal.shape, patch_shape, None, None)
     return _checked_learn(signal, noise, key, grid, n_atoms, steps, progress)
 
 
@@ -139,46 +141,45 @@ def _checked_learn(
 class _FullStepKSVD(KSVD):
     """Under heavy noise most codes are empty, so a large batch looks short. Holding its atoms back only slows them."""
 
+    takes_padding: ClassVar[bool] = True
+
     def update(self, memory: None, dictionary: Array, batch: CodedBatch) -> tuple[None, Array]:
         return super().update(memory, dictionary, dataclasses.replace(batch, inertia=jnp.zeros_like(batch.inertia)))
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5, 6))
+@on_host(4, 5, 6)
 def _learn(
-    signal: Array,
-    noise: Array,
-    start: Array,
-    key: PRNGKeyArray,
-    grid: Grid,
-    steps: int,
-    progress: bool,
+    signal: Array, noise: Array, start: Array, key: PRNGKeyArray, grid: Grid, steps: int, progress: bool
 ) -> Array:
     signal = signal.astype(working_dtype(signal))
     features = start.shape[1]
     sample_key, fit_key = jax.random.split(key)
-    patches = sample_patches(sample_key, grid, signal, _MAX_BATCHES * _BATCH_SIZE)
+    positions = count_positions(grid)
+    batches = min(-(-positions // _BATCH_SIZE), _MAX_BATCHES)
+    # Whole batches, since K-SVD would overfit a small last one.
+    patches = sample_patches(sample_key, grid, signal, batches * _BATCH_SIZE if batches > 1 else positions)
+    patches -= channel_means(patches, grid.channels)
     coder = OMP(max(features // 4, 8), noise * (features**0.5 + _LEARNING_MARGIN))
-    batches = -(-len(patches) // _BATCH_SIZE)
-    size = len(patches) // batches  # Equal batches: K-SVD would overfit a small last one.
-    patches = patches[: batches * size]
     # From cosines, upkeep gains nothing for its time.
     learner = Alternating(coder, KSVD() if batches == 1 else _FullStepKSVD(), upkeep=None)
-    state = learner.init(start.astype(signal.dtype))
-    centred = patches - channel_means(patches, grid)
-    return fit(learner, state, centred, key=fit_key, steps=steps, batch_size=size, progress=progress)[0].dictionary
+    state = learner.init(cast(start, signal.dtype))
+    return fit(learner, state, patches, key=fit_key, steps=steps, batch_size=_BATCH_SIZE, progress=progress)[
+        0
+    ].dictionary
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4))
+@on_host(3, 4)
 def _denoise(signal: Array, noise: Array, dictionary: Array, grid: Grid, progress: bool) -> Array:
     signal = signal.astype(working_dtype(signal, dictionary))
     features = dictionary.shape[1]
     coder = OMP(features, noise * (features**0.5 + _CODING_MARGIN), order_recursive=True)
+    label = "denoising" if progress else None
+    blended, weights = blend_patches(_estimate, (coder, dictionary), grid, signal, progress=label)
+    return namespace(signal).where(weights > 0, blended, signal)
 
-    def estimate(patches: Array) -> tuple[Array, Array]:
-        means = channel_means(patches, grid)
-        codes = encode(coder, dictionary, patches - means)
-        weights = jnp.where(codes.status < Status.NON_FINITE, 1 / (1 + codes.nonzeros()), 0)
-        return means + codes.decode(dictionary), weights.astype(patches.real.dtype)[:, None]
 
-    blended, weights = blend_patches(estimate, grid, signal, progress="denoising" if progress else None)
-    return jnp.where(weights > 0, blended, signal)
+def _estimate(tile: Grid, coder: OMP, dictionary: Array, patches: Array) -> tuple[Array, Array]:
+    means = channel_means(patches, tile.channels)
+    codes = encode(coder, dictionary, patches - means)
+    weights = jnp.where(codes.status < Status.NON_FINITE, 1 / (1 + codes.nonzeros()), 0)
+    return means + codes.decode(dictionary), weights.astype(patches.real.dtype)[:, None]

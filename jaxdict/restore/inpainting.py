@@ -1,6 +1,5 @@
 """Fills in missing entries by Bayesian coding of overlapping patches."""
 
-import dataclasses
 import functools
 from collections.abc import Sequence
 
@@ -9,18 +8,20 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Inexact, PRNGKeyArray
 
-from .._core.checks import Data, as_array, as_count, as_key, as_mask, is_traced, require_finite, working_dtype
+from .._core.checks import Data, as_count, as_key, as_mask, is_traced, require_finite, working_dtype
+from .._core.grid import Grid, Shape
 from .._core.linalg import abs_squared, binary_scale, divide_or_zero, matmul, normalise, sqrt_or_zero
+from .._runtime.host import namespace, on_host, to_host
 from ..coders.bayes import SparseBayes
 from ..coders.encode import encode, solve_locally
 from ..coders.omp import OMP
 from ..learners.alternating import Alternating
 from ..learners.dictionaries import dct_dictionary
-from ..patches import Grid
 from ..training.fit import fit
 from ..updates.ksvd import KSVD
+from .patching import as_whole_signal, channel_means, checked_grid, count_positions, sample_patches, usual_atoms
 from .smoothing import fill_smoothly
-from .tiling import as_whole_signal, blend_patches, channel_means, checked_tiling, sample_patches, usual_atoms
+from .tiles import blend_patches
 
 _SAMPLE_SIZE = 32768
 _LEARNING_SPARSITY = 3  # More atoms than this overfit the few entries that a patch has.
@@ -69,7 +70,7 @@ def inpaint(
         [Mairal et al. 2008](references.md#restoration-and-layers).
     """
     signal = as_whole_signal("damaged", damaged)
-    grid, atoms = checked_tiling("damaged", signal.shape, patch_shape, stride, dictionary)
+    grid, atoms = checked_grid("damaged", signal.shape, patch_shape, stride, dictionary)
     observed = _checked_mask(mask, signal, grid.axes)
     cosines = dct_dictionary(grid.patch_shape, usual_atoms(grid))
     if atoms is None:
@@ -83,14 +84,16 @@ def inpaint(
 
 
 def _checked_mask(mask: Data, signal: Array, axes: int) -> Array:
-    given = as_array("mask", mask)
+    given = as_whole_signal("mask", mask)
     if given.shape not in (signal.shape, signal.shape[:axes]):
         raise ValueError(
             f"mask must have the shape of damaged, {signal.shape}, or that without channels, got {given.shape}"
         )
     observed = as_mask(given, given.shape)
     assert observed is not None
-    observed = jnp.broadcast_to(observed.reshape(given.shape + (1,) * (signal.ndim - given.ndim)), signal.shape)
+    observed = namespace(observed).broadcast_to(
+        observed.reshape(given.shape + (1,) * (signal.ndim - given.ndim)), signal.shape
+    )
     if not is_traced(observed):
         if not np.any(np.asarray(observed), axis=tuple(range(axes))).all():
             raise ValueError("mask must be True for some entry of every channel; True means observed")
@@ -101,7 +104,7 @@ def _checked_mask(mask: Data, signal: Array, axes: int) -> Array:
     return observed
 
 
-@functools.partial(jax.jit, static_argnums=(5, 6, 7))
+@on_host(5, 6, 7)
 def _inpaint(
     damaged: Array,
     mask: Array,
@@ -112,24 +115,26 @@ def _inpaint(
     steps: int,
     progress: bool,
 ) -> Array:
+    xp = namespace(damaged)
     damaged = damaged.astype(working_dtype(damaged) if steps else working_dtype(damaged, atoms))
     cosines = cosines.astype(damaged.dtype)
-    atoms = normalise(atoms.astype(damaged.dtype))[0]
-    usable = mask & jnp.isfinite(damaged)
-    signal = jnp.where(usable, damaged, 0)
-    scale = binary_scale(jnp.abs(signal).max())
+    atoms = atoms.astype(damaged.dtype)
+    usable = mask & xp.isfinite(damaged)
+    signal = xp.where(usable, damaged, 0)
+    scale = to_host(jax.jit(binary_scale)(abs(signal).max())).astype(signal.dtype)
     guess = fill_smoothly(signal / scale, usable, grid.axes)
     sample_key, fit_key = jax.random.split(key)
 
     def sample(guess: Array) -> tuple[Array, Array]:
-        patches, seen = sample_patches(sample_key, grid, (guess, usable), _SAMPLE_SIZE)
-        return patches - channel_means(patches, grid), seen
+        patches, seen = sample_patches(sample_key, grid, (guess, usable), min(count_positions(grid), _SAMPLE_SIZE))
+        return patches - channel_means(patches, grid.channels), seen
 
     # A first pass over cosines, with the falling spectrum of natural signals as the prior.
     patches, seen = sample(guess)
-    power = divide_or_zero(jnp.where(seen, abs_squared(patches), 0).sum(), seen.sum().astype(scale.dtype))
-    spectrum = _natural_spectrum(cosines, grid)
-    coarse = dataclasses.replace(grid, strides=tuple(max(size // 2, 1) for size in grid.patch_shape))
+    squares = xp.where(seen, abs_squared(patches), 0)
+    power = squares.sum() / xp.maximum(seen.sum(dtype=squares.dtype), 1)
+    spectrum = _natural_spectrum(cosines, grid.patch_shape)
+    coarse = grid.with_strides([max(size // 2, 1) for size in grid.patch_shape])
     guess = _refine(guess, usable, cosines, spectrum * power * patches.shape[1], power, coarse, None)
 
     patches, seen = sample(guess)
@@ -138,15 +143,17 @@ def _inpaint(
         learner = Alternating(coder, KSVD(), upkeep=None)
         state, _ = fit(learner, learner.init(atoms), patches, mask=seen, key=fit_key, steps=steps, progress=progress)
         atoms = state.dictionary
-    priors = abs_squared(encode(coder, atoms, patches[: _SAMPLE_SIZE // 4]).dense()).mean(0)
+    atoms = jax.jit(normalise)(atoms)[0]
+    priors = abs_squared(to_host(encode(coder, atoms, patches[: _SAMPLE_SIZE // 4]).dense())).mean(0)
     label = "inpainting" if progress else None
     filled = _refine(guess, usable, atoms, priors + priors.mean() / 500, power, grid, label)
-    return jnp.where(mask, damaged, filled * scale)
+    return xp.where(mask, damaged, filled * scale)
 
 
-def _natural_spectrum(atoms: Array, grid: Grid) -> Array:
+@functools.partial(jax.jit, static_argnums=1)
+def _natural_spectrum(atoms: Array, patch_shape: Shape) -> Array:
     """Variances that sum to 1 and fall as the fifth power of frequency; 0 for the constant atom."""
-    tiles = atoms.real.reshape(-1, *grid.patch_shape)
+    tiles = atoms.real.reshape(-1, *patch_shape)
     roughness = sum((jnp.diff(tiles, axis=axis) ** 2).reshape(len(atoms), -1).sum(1) for axis in range(1, tiles.ndim))
     spectrum = jnp.asarray((roughness + 0.1) ** -2.5).at[0].set(0)
     return divide_or_zero(spectrum, spectrum.sum())
@@ -162,20 +169,21 @@ def _refine(
     guess: Array, mask: Array, atoms: Array, priors: Array, power: Array, grid: Grid, label: str | None
 ) -> Array:
     """`guess`, with its missing entries replaced by a blend of the patches' posterior means."""
+    blended, weights = blend_patches(_estimate, (atoms, priors, power), grid, guess, mask, progress=label)
+    return namespace(guess).where(mask | (weights == 0), guess, blended)
+
+
+def _estimate(
+    tile: Grid, atoms: Array, priors: Array, power: Array, patches: Array, seen: Array
+) -> tuple[Array, Array]:
     # The means come from the guess, so each channel gets a constant atom to correct them.
-    channels = grid.channels
+    channels = tile.channels
     constants = normalise(jnp.tile(jnp.eye(channels, dtype=atoms.dtype), atoms.shape[1] // channels))[0]
     atoms = jnp.concatenate([atoms, constants])
     priors = jnp.append(priors, jnp.full(channels, priors.sum() / 5))
     coder = SparseBayes(_MISFIT * sqrt_or_zero(power), steps=_BAYES_STEPS, prior_variances=priors, prune=1e-2)
-    taper = _taper(grid).astype(priors.dtype)
-
-    def estimate(patches: Array, seen: Array) -> tuple[Array, Array]:
-        means = channel_means(patches, grid)
-        found = solve_locally(SparseBayes._infer, coder, atoms, patches - means, seen, None)  # Rough variances will do.
-        uncertainty = sqrt_or_zero(found.variance.sum(1) + power / 32)
-        weights = divide_or_zero(seen.astype(uncertainty.dtype).mean(1), uncertainty)
-        return means + matmul(found.mean, atoms), weights[:, None] * taper[None]
-
-    blended, weights = blend_patches(estimate, grid, guess, mask, progress=label)
-    return jnp.where(mask | (weights == 0), guess, blended)
+    means = channel_means(patches, channels)
+    found = solve_locally(SparseBayes._infer, coder, atoms, patches - means, seen, None)  # Rough variances will do.
+    uncertainty = sqrt_or_zero(found.variance.sum(1) + power / 32)
+    weights = divide_or_zero(seen.astype(uncertainty.dtype).mean(1), uncertainty)
+    return means + matmul(found.mean, atoms), weights[:, None] * _taper(tile).astype(priors.dtype)[None]

@@ -3,13 +3,15 @@
 import math
 from collections.abc import Sequence
 
-import jax.numpy as jnp
 from jaxtyping import Array, Inexact
 
 from .. import patches
 from .._core.checks import Data, as_array, as_inexact, as_matrix, as_shape, as_signals, require_finite, working_dtype
 from .._core.codes import Status
+from .._core.grid import Grid
 from .._core.linalg import matmul
+from .._runtime.blocks import Blocks, by_rows, rows_in_cache
+from .._runtime.host import cast, namespace, on_host, to_host
 from ..coders.base import Coder
 from ..coders.encode import encode
 
@@ -49,7 +51,12 @@ def recover(
         )
     dtype = working_dtype(dictionary, matrix, observed)
     codes = encode(coder, matmul(dictionary.astype(dtype), matrix.astype(dtype).T), observed, mask)
-    return jnp.where((codes.status < Status.NON_FINITE)[..., None], codes.decode(dictionary), jnp.nan)
+    return _nan_where_failed(codes.decode(dictionary), codes.status)
+
+
+@on_host()
+def _nan_where_failed(signals: Array, status: Array) -> Array:
+    return namespace(signals).where((status < Status.NON_FINITE)[..., None], signals, math.nan)
 
 
 def sense_blocks(
@@ -78,7 +85,14 @@ def sense_blocks(
     blocks = patches.extract(as_inexact("signal", signal), shape, stride=shape)
     matrix = _checked_sensing(sensing, blocks.shape[1:])
     dtype = working_dtype(blocks, matrix)
-    return matmul(blocks.reshape(len(blocks), -1).astype(dtype), matrix.astype(dtype).T)
+    return _measure(cast(matrix, dtype), to_host(blocks).reshape(len(blocks), -1))
+
+
+_measure = by_rows(
+    lambda matrix, blocks: matmul(blocks.astype(matrix.dtype), matrix.T),
+    shared=1,
+    blocks=lambda matrix, blocks: Blocks(rows_in_cache(sum(matrix.shape))),
+)
 
 
 def recover_blocks(
@@ -113,12 +127,12 @@ def recover_blocks(
     """
     shape = as_shape("signal_shape", signal_shape)
     block = as_shape("block_shape", block_shape)
-    grid = patches.Grid.checked(shape, block, block)
+    grid = Grid.checked(shape, block, block)
     observed = as_array("measurements", measurements)
     if observed.shape[:-1] != (grid.size,):
         raise ValueError(f"measurements must have a row for each of {grid.size} blocks, got shape {observed.shape}")
     blocks = recover(coder, D, observed, _checked_sensing(sensing, grid.patch_shape))
-    return patches.assemble(blocks.reshape(-1, *grid.patch_shape), shape, stride=block)
+    return patches.assemble(to_host(blocks).reshape(-1, *grid.patch_shape), shape, stride=block)
 
 
 def _checked_sensing(sensing: Data, block_shape: tuple[int, ...]) -> Array:

@@ -15,7 +15,7 @@ from .._core.checks import as_count, as_shape
 from ..classify.fddl import FDDL
 from ..classify.multiview import MultiView
 from ..training.fit import fit
-from .common import key_from, precision_of, round_size, to_numpy, unmasked
+from .common import key_from, precision_of, to_numpy, unmasked
 from .features import ViewFeatures
 
 _FOLDS = 3
@@ -98,7 +98,7 @@ class FDDLClassifier(ClassifierMixin, BaseEstimator):
         with precision_of(signals[0]):
             learner = self._learner()
             key = key_from(rng)
-            rows = [_padded(np.flatnonzero(has)) for has in present.T]
+            rows = [np.flatnonzero(has) if has.any() else np.array([-1]) for has in present.T]
 
             def learn(labels: np.ndarray) -> Any:
                 own = [np.where(kept < 0, -1, labels[kept]) for kept in rows]
@@ -117,10 +117,8 @@ class FDDLClassifier(ClassifierMixin, BaseEstimator):
                 folds[np.lexsort((rng.permutation(len(y)), labels))] = np.arange(len(y)) % _FOLDS
                 for held in (folds == fold for fold in np.unique(folds)):
                     state, _ = learn(np.where(held, -1, labels))
-                    kept = _padded(np.flatnonzero(held))
-                    parts = [kept] * len(views)
-                    found = learner.view_errors(state, _take(signals, parts), present[kept], _take(masks, parts))
-                    errors[held] = np.asarray(found)[kept >= 0]
+                    parts = [np.flatnonzero(held)] * len(views)
+                    errors[held] = learner.view_errors(state, _take(signals, parts), present[held], _take(masks, parts))
                 self.view_weights_, self.intercept_ = _calibrate(errors, labels)
         return self
 
@@ -163,11 +161,8 @@ class FDDLClassifier(ClassifierMixin, BaseEstimator):
         check_is_fitted(self)
         views, present = self._checked(X, reset=False)
         signals, masks = self._signals([view.astype(self.state_.views[0].dictionary.dtype) for view in views])
-        kept = _padded(np.arange(len(present)))
-        signals, masks = (_take(arrays, [kept] * len(views)) for arrays in (signals, masks))
         with precision_of(signals[0]):
-            padded = self._learner().class_errors(self.state_, signals, present[kept], masks, self.view_weights_)
-        errors = np.asarray(padded)[kept >= 0]
+            errors = np.asarray(self._learner().class_errors(self.state_, signals, present, masks, self.view_weights_))
         if len(unclassifiable := np.flatnonzero(np.isinf(errors).all(1))):
             raise ValueError(f"{_name_row(X, unclassifiable[0])} of X has only views that no training row had")
         return self.intercept_ - errors
@@ -267,12 +262,8 @@ class MixedRateClassifier(FDDLClassifier):
         return np.split(table, ends[:-1], axis=1)
 
 
-def _padded(rows: np.ndarray) -> np.ndarray:
-    return np.pad(rows, (0, round_size(len(rows)) - len(rows)), constant_values=-1)
-
-
 def _take(arrays: list[Any], rows: list[np.ndarray]) -> list[Any]:
-    """Some rows of each array, with zeros for row -1."""
+    """Some rows of each array, with zeros for row -1, which stands in where a view has none."""
     return [
         None if array is None else np.where(kept[:, None] < 0, array.dtype.type(0), array[kept])
         for array, kept in zip(arrays, rows, strict=True)

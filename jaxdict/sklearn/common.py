@@ -22,14 +22,8 @@ def unmasked(X: Any) -> Any:
 
 
 def precision_of(X: np.ndarray) -> Any:
-    """A context in which JAX keeps the precision of `X`, as scikit-learn's users expect."""
-    return jax.enable_x64(X.dtype == np.float64)
-
-
-def round_size(count: int) -> int:
-    """A size to pad to, so that folds and other nearly equal data sets share their compiled code."""
-    grain = max(128, 1 << max(count.bit_length() - 3, 0))
-    return max(-(-count // grain), 1) * grain
+    """A context in which JAX keeps the precision of `X`, as scikit-learn's users expect. A TPU has no float64."""
+    return jax.enable_x64(X.dtype == np.float64 and jax.default_backend() != "tpu")
 
 
 def to_numpy(tree: Any) -> Any:

@@ -10,7 +10,7 @@ from .._core.checks import as_count, as_weights
 from .._core.codes import Codes, Status
 from .._core.frames import column_names, with_columns
 from ..coders.base import Coder
-from ..coders.encode import encode
+from ..coders.encode import encode, penalties_of
 from ..coders.lasso import Lasso
 from ..coders.omp import OMP
 from ..learners.alternating import Alternating
@@ -45,7 +45,7 @@ class _CodingTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Base
         check_is_fitted(self)
         X, mask = self._checked(X, reset=False)
         with precision_of(X):
-            return np.array(self._encode(X, mask).dense())
+            return np.array(self._encode(X, mask).dense(), X.dtype)
 
     def inverse_transform(self, X: Any) -> np.ndarray:
         """Decodes each row.
@@ -95,7 +95,7 @@ class _CodingTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Base
         X, mask = self._checked(X, reset=False)
         codes = self._encode(X, mask)
         with precision_of(X):
-            penalties = np.asarray(self._coder().penalty(codes))
+            penalties = np.asarray(penalties_of(self._coder(), codes))
         observed = np.ones(len(X)) if mask is None else mask.mean(1)
         observed = np.where((observed > 0) & (np.asarray(codes.status) < Status.NON_FINITE), observed, np.nan)
         return -self._squared_residuals(X, codes) / observed / 2 - penalties

@@ -3,8 +3,6 @@
 import numpy as np
 from sklearn.preprocessing import normalize
 
-from .common import round_size
-
 _SPARSE_SHARE = 0.7  # A view with more zeros than this holds counts or flags, and is not centred.
 _NARROW = 200  # Classes overlap as subspaces in fewer features than this, so such a view is lifted.
 _KERNEL_SHARPNESS = 0.4  # Over the mean squared difference of standardised features.
@@ -33,7 +31,7 @@ class ViewFeatures:
             self.landmarks = self._standardised(fullest)
             spectrum, vectors = np.linalg.eigh(self._kernel(self.landmarks, np.ones_like(self.landmarks, bool)))
             whitener = vectors / np.sqrt(np.maximum(spectrum, 0) + _KERNEL_RIDGE)
-            self.whitener = np.pad(whitener, ((0, 0), (0, min(round_size(len(fullest)), landmarks) - len(fullest))))
+            self.whitener = np.pad(whitener, ((0, 0), (0, min(_round_width(len(fullest)), landmarks) - len(fullest))))
 
     def __call__(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
         """The signals, which are zero where the view is absent, and their mask if they need one."""
@@ -56,3 +54,9 @@ class ViewFeatures:
         distances /= np.maximum((observed & (self.factors > 0)).sum(1, keepdims=True), 1)
         # Rows are normalised later, so measuring from the nearest landmark only prevents underflow.
         return np.exp(-_KERNEL_SHARPNESS * (distances - distances.min(1, keepdims=True)))
+
+
+def _round_width(count: int) -> int:
+    """A number of features to pad to, so that folds and other nearly equal data sets share their compiled code."""
+    grain = max(128, 1 << max(count.bit_length() - 3, 0))
+    return -(-count // grain) * grain

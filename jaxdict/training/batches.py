@@ -1,6 +1,5 @@
 """Turns what a data source yields into checked batches of few sizes."""
 
-import dataclasses
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -10,8 +9,10 @@ import numpy as np
 
 from .._core.checks import as_array, is_mask_pair
 from .._core.frames import by_position, column_names, with_mask_by_columns
+from .._runtime.buckets import bucket
 from ..learners.base import Learner, State, checked_data
 from ..learners.batch import Batch, layout_of
+from ..learners.padding import padded_batch
 
 _DEFAULT_BATCH_SIZE = 512
 _MIN_PADDED_SIZE = 64
@@ -97,8 +98,8 @@ def _signals_and_mask(name: str, item: Any) -> tuple[Any, Any]:
     return (item[0], item[1]) if binary[1] or first.shape != second.shape else (item, None)
 
 
-def padded(batches: Iterator[Batch]) -> Iterator[Batch]:
-    """Pads to one size, which at least doubles when a batch outgrows it, so that few sizes compile."""
+def padded(batches: Iterator[Batch], batch_size: int | None) -> Iterator[Batch]:
+    """Pads to one size, which grows only when a batch outgrows it, so that few sizes compile."""
     size = 0
     for batch in batches:
         if layout_of(batch).spec:
@@ -106,10 +107,6 @@ def padded(batches: Iterator[Batch]) -> Iterator[Batch]:
             continue
         count = len(batch.signals)
         if count > size:
-            size = max(count, 2 * size, _MIN_PADDED_SIZE)
-        present = np.ones(count, bool) if batch.present is None else batch.present
-        yield _pad(dataclasses.replace(batch, present=present), size)  # type: ignore[arg-type]
-
-
-def _pad(batch: Batch, size: int) -> Batch:
-    return jax.tree.map(lambda leaf: np.pad(leaf, [(0, size - len(leaf))] + [(0, 0)] * (leaf.ndim - 1)), batch)
+            is_usual = count == batch_size or count.bit_count() == 1  # Then the later ones are likely no larger.
+            size = max(count if is_usual else bucket(count), _MIN_PADDED_SIZE)
+        yield padded_batch(batch, size)

@@ -16,16 +16,20 @@ from ..learners.base import Info, Learner, LearnerState, State, checked_data, me
 from ..learners.batch import batches_in, with_fields
 
 
-def blank_like(like: Any) -> Array:
+def blank_figure(dtype: Any) -> float:
     """What a history holds for a figure that was not measured."""
-    return jnp.full_like(like, jnp.nan if jnp.issubdtype(like.dtype, jnp.inexact) else 0)
+    return np.nan if jnp.issubdtype(dtype, jnp.inexact) else 0
+
+
+def blank_like(like: Any) -> Array:
+    return jnp.full_like(like, blank_figure(like.dtype))
 
 
 class EarlyStopping(eqx.Module):
     """The validation set, if there is one, how often to look at it, and how many looks may fail to improve."""
 
     data: Any
-    every: int = eqx.field(static=True)
+    every: int
     patience: int | None
 
     @staticmethod

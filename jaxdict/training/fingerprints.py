@@ -121,19 +121,33 @@ def digest_batch(before: str, batch: Batch) -> str:
     parts = [batch]
     if batch.labels is not None:
         parts.append(Batch(batch.labels.reshape(len(batch.labels), -1), present=batch.present))
-    checksums = (np.asarray(_checksums(part)).tobytes() for part in parts)
+    checksums = (
+        np.asarray(_checksums(part.signals.shape[1], _in_words(part.signals), part.mask, part.present)).tobytes()
+        for part in parts
+    )
     return digest(before.encode(), str(batch.signals.shape[1:]).encode(), *checksums)
 
 
-@jax.jit
-def _checksums(batch: Batch) -> UInt32[Array, " 2"]:
+def _in_words(signals: Any) -> Array:
+    """Each 64-bit number as two 32-bit words. The host splits them, since a TPU cannot."""
+    dtype = jax.dtypes.canonicalize_dtype(signals.dtype)
+    if dtype not in (np.float64, np.complex128):
+        return signals
+    if not isinstance(signals, jax.Array):
+        return np.ascontiguousarray(signals).view(np.uint32)  # type: ignore[return-value]
+    shards = [jax.device_put(_in_words(np.asarray(shard.data)), shard.device) for shard in signals.addressable_shards]
+    shape = len(signals), signals.shape[1] * dtype.itemsize // 4
+    return jax.make_array_from_single_device_arrays(shape, signals.sharding, shards)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _checksums(features: int, signals: Array, mask: Array | None, present: Array | None) -> UInt32[Array, " 2"]:
     """Sums of hashes of the observed entries and their places. Only the sums leave the devices."""
-    signals = batch.signals
-    observed = jnp.ones_like(signals, bool) if batch.mask is None else batch.mask
-    observed &= True if batch.present is None else batch.present[:, None]
+    observed = jnp.ones_like(signals[:, :1], bool) if mask is None else mask
+    observed &= True if present is None else present[:, None]
     signals = signals.astype(jnp.float32) if signals.dtype.itemsize < 4 else signals
     parts = jnp.stack([signals.real, signals.imag] if jnp.iscomplexobj(signals) else [signals], 2)
-    words = lax.bitcast_convert_type(parts, jnp.uint32).reshape(*signals.shape, -1)
+    words = lax.bitcast_convert_type(parts, jnp.uint32).reshape(len(signals), features, -1)
     rows, columns, depths = (lax.broadcasted_iota(jnp.uint32, words.shape, axis) for axis in range(3))
 
     def checksum(seed: int) -> Array:

@@ -1,25 +1,18 @@
-"""Runs a learner for many steps, as one `lax.scan`."""
+"""Runs a learner for many steps, on data in memory."""
 
-import dataclasses
-import functools
-import math
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-from jax import lax
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import PRNGKeyArray
 
-from .._core.checks import as_count, as_key, require_instance, working_dtype
+from .._core.checks import as_count, as_key, require_instance
 from .._core.frames import column_names, with_mask_by_columns
-from .._core.linalg import gather
-from .._runtime.fields import PER_SIGNAL, declared
-from .._runtime.progress import report
-from .._runtime.sharding import Layout, Shards
-from .._runtime.shuffle import shuffled
-from ..learners.base import Info, Learner, State, checked_data, shared_settings, take_step
-from ..learners.batch import Batch, layout_of, with_fields
-from .early_stopping import EarlyStopping, blank_like
+from .._runtime.host import is_tracing
+from ..learners.base import Info, Learner, State, checked_data
+from ..learners.batch import layout_of
+from .early_stopping import EarlyStopping
+from .feeds import Feed, Minibatches, WholeData, largest_entry
+from .host_loop import HostLoop
+from .steps import scan_steps
 
 
 def fit(
@@ -39,9 +32,11 @@ def fit(
     patience: int | None = None,
     progress: bool = False,
 ) -> tuple[State, Info]:
-    """Runs a learner on data in memory, as one compiled loop.
+    """Runs a learner on data in memory.
 
-    Pass the state again, with the same key, to go on exactly as one longer call would have.
+    Pass the state again, with the same key, to go on exactly as one longer call would have. If Ctrl-C or an error ends
+    the call, the exception's `state` attribute holds what was learned. Under `jit`, `vmap` and `grad` it is one
+    `lax.scan`.
 
     Args:
         learner: Such as `Alternating(OMP(8), KSVD())`.
@@ -73,7 +68,7 @@ def fit(
         (3, (3,))
     """
     require_instance("learner", learner, Learner, "jd.Alternating(jd.OMP(8), jd.KSVD())")
-    data = with_fields(checked_data(learner, state, X, mask, labels, "X"), portion=1.0)
+    data = checked_data(learner, state, X, mask, labels, "X")
     if batch_size is not None:
         batch_size = as_count("batch_size", batch_size)
         if not learner.takes_minibatches:
@@ -82,83 +77,12 @@ def fit(
     stopping = EarlyStopping.checked(
         learner, state, validation, validation_mask, validation_labels, validate_every, patience
     )
-    layout = layout_of(data)
-    return run_steps(
-        layout, learner, state, data, stopping, as_key(key), as_count("steps", steps, 0), batch_size, bool(progress)
-    )
+    key = as_key(key)
+    steps = as_count("steps", steps, 0)
 
-
-@functools.partial(jax.jit, static_argnums=(0, 6, 7, 8))
-def run_steps(
-    layout: Layout,
-    learner: Learner[State],
-    state: State,
-    data: Any,
-    stopping: EarlyStopping,
-    key: PRNGKeyArray,
-    steps: int,
-    batch_size: int | None = None,
-    progress: bool = False,
-) -> tuple[State, Info]:
-    """`fit`, on checked arguments."""
-    state = learner.promote(state, data)
-    state_rows = declared(state, PER_SIGNAL)
-    stopping_rows = stopping.row_leaves(layout)
-
-    def local(
-        shards: Shards, learner: Learner[State], state: State, data: Any, stopping: EarlyStopping, key: PRNGKeyArray
-    ) -> tuple[State, Info]:
-        data = with_fields(data, shards=shards)
-        stopping = stopping.on_shards(shards, stopping_rows)
-        order_key, step_key = jax.random.split(key)
-        largest_entry = None if batch_size is None else _largest_entry(data)
-
-        @jax.jit
-        def advance(state: State) -> tuple[State, Info]:
-            batch = data if batch_size is None else _minibatch(data, order_key, state.step, batch_size, largest_entry)
-            return stopping.validate(
-                learner, *take_step(learner, state, batch, jax.random.fold_in(step_key, state.step))
-            )
-
-        def skip(state: State) -> tuple[State, Info]:
-            return state, jax.tree.map(blank_like, advance(state)[1])  # Only its shapes are used.
-
-        def scan_step(state: State, index: Array) -> tuple[State, Info]:
-            state, info = (
-                advance(state) if stopping.patience is None else lax.cond(stopping.stops(state), skip, advance, state)
-            )
-            if progress:
-                report("learning", index, steps, shards.index, loss=info.loss)
-            return state, info
-
-        return lax.scan(scan_step, state, jnp.arange(steps))
-
-    sharded = layout.map(local, (False, state_rows, True, stopping_rows, False), (state_rows, False))
-    return sharded(shared_settings(learner, data), state, data, stopping, key)
-
-
-def _largest_entry(data: Batch) -> Array:
-    sizes = jnp.abs(lax.stop_gradient(data.signals).astype(working_dtype(data.signals)))
-    return data.shards.max(jnp.where(jnp.isfinite(sizes) & (True if data.mask is None else data.mask), sizes, 0).max())
-
-
-def _minibatch(data: Batch, key: PRNGKeyArray, step: Array, size: int, largest_entry: Array | None) -> Batch:
-    """A stratified draw: equally many from each of some runs of rows, so that any number of devices draws the same."""
-    devices = data.shards.count
-    count = len(data.signals)
-    if size >= count * devices:
-        return data
-    if size % devices:
-        raise ValueError(f"batch_size must be a multiple of the {devices} shards of X, got {size}")
-    runs = math.gcd(count, size // devices)
-    length = count // runs
-    share = size // devices // runs
-    epoch, place = jnp.divmod(step, -(-length // share))
-    run, positions = jnp.divmod(jnp.arange(runs * share, dtype=jnp.int32), share)
-    positions += place * share
-    rows = run * length + shuffled(
-        jax.random.fold_in(key, epoch), positions % length, length, run + runs * data.shards.index
-    )
-    batch = jax.tree.map(lambda leaf: gather(leaf, rows), data)
-    present = (positions < length) & (True if batch.present is None else batch.present)
-    return dataclasses.replace(batch, present=present, largest_entry=largest_entry, portion=size / (count * devices))
+    feed: Feed = WholeData(portion=1.0)
+    if batch_size is not None and (is_tracing() or batch_size < len(data.signals)):
+        feed = Minibatches(batch_size, largest_entry(data))
+    if is_tracing():
+        return scan_steps(layout_of(data), learner, state, data, feed, stopping, key, steps, bool(progress))
+    return HostLoop(learner, state, data, feed, stopping, key).run(steps, bool(progress))

@@ -7,20 +7,21 @@ from collections.abc import Iterable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PRNGKeyArray
-from tqdm.auto import tqdm
 
 from .._core.checks import as_count, as_key, require_instance
 from .._core.frames import column_names, with_mask_by_columns
+from .._runtime.progress import progress_bar
 from ..learners.base import Info, Learner, State
-from ..learners.batch import Batch, layout_of, with_fields
+from ..learners.batch import Batch, layout_of
 from .batches import checked_batches, first_columns, items_of, padded
 from .checkpoints import Checkpoint
 from .early_stopping import EarlyStopping
+from .feeds import WholeData
 from .fingerprints import digest_batch
-from .fit import run_steps
+from .host_loop import handing_back, with_padded_validation
+from .steps import run_block
 
 
 def fit_stream(
@@ -89,36 +90,32 @@ def fit_stream(
     stopping = EarlyStopping.checked(
         learner, state, validation, validation_mask, validation_labels, validate_every, patience
     )
-    stopping = jax.tree.map(lambda leaf: jnp.asarray(leaf) if isinstance(leaf, np.ndarray) else leaf, stopping)
+    stopping = with_padded_validation(learner, stopping)
     stream = checked_batches(learner, state, items, size)
-    stream = padded(stream) if learner.takes_padding else stream
+    stream = padded(stream, size) if learner.takes_padding else stream
     checkpointer = None if checkpoint is None else Checkpoint(checkpoint, learner, state, key, stopping)
     first_step = int(state.step)
     state, seen = (state, "") if checkpointer is None else checkpointer.resume(stream, limit)
     done = int(state.step) - first_step
 
     history: list[Info] = []
-    try:
-        with tqdm(desc="learning", unit="step", initial=done, total=limit, disable=not progress) as bar:
-            try:
-                for batch in itertools.islice(stream, None if limit is None else limit - done):
-                    if stopping.stops(state):
-                        break
-                    # Waiting keeps one batch in flight, so memory stays flat however fast the source is.
-                    advanced, info = jax.block_until_ready(_step(learner, state, batch, stopping, key))
-                    digest = "" if checkpointer is None else digest_batch(seen, batch)
-                    state, seen = advanced, digest  # In one statement, so that Ctrl-C leaves both or neither.
-                    history.append(jax.tree.map(lambda figure: np.asarray(figure)[0], info))
-                    bar.set_postfix(loss=history[-1].loss, refresh=False)
-                    bar.update()
-                    if checkpointer is not None and len(history) % every == 0:
-                        checkpointer.save(state, seen)
-            finally:
-                if checkpointer is not None and history:
+    with handing_back(lambda: state), progress_bar("learning", limit, progress, done) as bar:
+        try:
+            for batch in itertools.islice(stream, None if limit is None else limit - done):
+                if stopping.stops(state):
+                    break
+                # Waiting keeps one batch in flight, so memory stays flat however fast the source is.
+                advanced, info = jax.block_until_ready(_step(learner, state, batch, stopping, key))
+                digest = "" if checkpointer is None else digest_batch(seen, batch)
+                state, seen = advanced, digest  # In one statement, so that Ctrl-C leaves both or neither.
+                history.append(jax.tree.map(lambda figure: np.asarray(figure)[0], info))
+                bar.set_postfix(loss=history[-1].loss, refresh=False)
+                bar.update()
+                if checkpointer is not None and len(history) % every == 0:
                     checkpointer.save(state, seen)
-    except BaseException as error:
-        error.state = state  # type: ignore[attr-defined]
-        raise
+        finally:
+            if checkpointer is not None and history:
+                checkpointer.save(state, seen)
     if not history:
         if not (done > 0 or limit == 0 or stopping.stops(state)):
             raise ValueError("batches held no signals; a generator can be read only once")
@@ -129,7 +126,7 @@ def fit_stream(
 def _step(
     learner: Learner[State], state: State, batch: Batch, stopping: EarlyStopping, key: PRNGKeyArray
 ) -> tuple[State, Info]:
-    return run_steps(layout_of(batch), learner, state, with_fields(batch, portion=0.0), stopping, key, 1)
+    return run_block(layout_of(batch), learner, state, batch, WholeData(0.0), stopping, key, 1, 1)
 
 
 def _empty_history(learner: Learner, stopping: EarlyStopping) -> Info:

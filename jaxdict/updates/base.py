@@ -78,9 +78,13 @@ class UpdateRule(eqx.Module):
     """Whether `update` adds up its own sums over the devices, by `batch.shards.sum`. If not, each device is given the
     whole batch, which is always right, but slower. A class that overrides `update` does not inherit this."""
 
+    takes_padding: ClassVar[bool] = False
+    """Whether rows of zeros leave its result as it is, as they leave a sum but not a mean. If so, `fit` pads its data
+    outside `jit`, so that few sizes compile. A class that overrides `update` does not inherit this."""
+
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        reset_on_override(cls, UpdateRule, ("update",), ("distributed",))
+        reset_on_override(cls, UpdateRule, ("update",), ("distributed", "takes_padding"))
 
     def init(self, dictionary: Inexact[Array, "atoms features"]) -> Any:
         """What the rule carries from step to step.

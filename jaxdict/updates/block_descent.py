@@ -58,6 +58,7 @@ class BlockDescent(UpdateRule):
 
     online: ClassVar[bool] = True
     distributed: ClassVar[bool] = True
+    takes_padding: ClassVar[bool] = True
     forgetting: Float[Array, ""]
     step_size: Float[Array, ""]
     schedule: Callable[[Array], ArrayLike] | None = eqx.field(static=True)

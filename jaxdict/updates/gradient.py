@@ -37,6 +37,7 @@ class Gradient(UpdateRule):
 
     online: ClassVar[bool] = True
     distributed: ClassVar[bool] = True
+    takes_padding: ClassVar[bool] = True
     optimiser: optax.GradientTransformation = eqx.field(static=True)
 
     def __init__(self, optimiser: optax.GradientTransformation | optax.MultiSteps) -> None:

@@ -64,6 +64,7 @@ class KSVD(UpdateRule):
     """
 
     distributed: ClassVar[bool] = True
+    takes_padding: ClassVar[bool] = True
     exact: bool = eqx.field(static=True, default=False)
     refit: bool | None = eqx.field(static=True, default=None)
 

@@ -36,6 +36,7 @@ class MOD(UpdateRule):
     """
 
     distributed: ClassVar[bool] = True
+    takes_padding: ClassVar[bool] = True
 
     def init(self, dictionary: Array) -> None:
         require_room_for_gram(dictionary)

@@ -8,7 +8,7 @@ from jaxtyping import Array
 from ..._core.checks import Data, require_instance
 from ..._runtime.fields import field
 from ..driver import Driver
-from ..encode import checked_arrays, solve_on_shards
+from ..encode import checked_arrays, run_solver
 from ..problem import Problem
 from .coder import SparseBayes
 from .evidence import Posterior
@@ -38,7 +38,7 @@ def posterior(bayes: SparseBayes, D: Data, X: Data, mask: Data | None = None) ->
         [Tipping 2001; Wipf and Rao 2004](references.md#coders).
     """
     require_instance("bayes", bayes, SparseBayes, "jd.SparseBayes()")
-    return solve_on_shards(_infer_with_error_bars, bayes, *checked_arrays(D, X, mask))
+    return run_solver(_infer_with_error_bars, bayes, *checked_arrays(D, X, mask))
 
 
 def _infer_with_error_bars(

@@ -221,6 +221,7 @@ class JointLasso(PenalisedCoder):
     """
 
     joint: ClassVar[bool] = True
+    takes_padding: ClassVar[bool] = True
     if TYPE_CHECKING:
         __init__ = PenalisedCoder.__init__
 

@@ -87,7 +87,7 @@ class OMP(Coder):
             return non_negative_omp(problem, slots, limits, self.order_recursive)
         general = functools.partial(gram_schmidt_omp, problem, slots, limits, self.order_recursive)
         # Batch-OMP's unrolled steps are slow to compile, which only many signals repay.
-        many = len(problem.dictionary) <= 2048 <= problem.batch_size
+        many = len(problem.dictionary) <= 2048 and problem.batch_size >= 1024
         if problem.gram is None or not (problem.on_cpu and many and slots <= 12):
             return general()
         unrolled = functools.partial(batch_omp, problem, slots, self.order_recursive)

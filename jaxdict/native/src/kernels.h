@@ -34,6 +34,7 @@ class Queue {
   JAXDICT_DECLARE_KERNEL(KsvdTask)            \
   JAXDICT_DECLARE_KERNEL(LassoTask)           \
   JAXDICT_DECLARE_KERNEL(OmpTask)             \
+  JAXDICT_DECLARE_KERNEL(SupportTask)         \
   JAXDICT_DECLARE_KERNEL(SweepTask)           \
   }
 

@@ -2,6 +2,7 @@
 // stopped, until one can certify its code: the active set, the same in double precision, and QR on the atoms.
 
 #include "active_set.h"
+#include "few_atoms.h"
 #include "refinement.h"
 #include "widened.h"
 
@@ -25,6 +26,7 @@ class Lasso {
   // `start` and `step` return whether another step should follow.
   bool start(const Signal<T>& signal) {
     signal_ = &signal;
+    if (signal.energy == 0) return false;
     const T* l1 = task_.l1[signal.item];
     problem_.form = task_.form;
     problem_.weights = task_.weighted ? l1 : nullptr;
@@ -48,6 +50,7 @@ class Lasso {
   }
 
   void finish() {
+    if (signal_->energy == 0) return write_zeros();
     if (found_ && solver_.optimal()) return write(solver_, *signal_);
     Index size = solver_.size();
     if constexpr (std::is_same_v<T, float>) {
@@ -121,6 +124,11 @@ class Lasso {
     write(point, optimal);
   }
 
+  void write_zeros() const {
+    std::fill_n(task_.values[signal_->item], task_.atoms, T(0));
+    *task_.status[signal_->item] = signal_->finite ? kOk : kNonFinite;
+  }
+
   template <class Wide>
   void write(ActiveSet<Wide, Positive>& solver, const Signal<Wide>& signal) {
     const Wide* direction = task_.form == kBasisPursuit ? solver.direction() : nullptr;
@@ -153,11 +161,19 @@ class Lasso {
   bool found_ = false;  // The multiplier is right.
 };
 
+template <class T, bool Positive, int Atoms = 4>
+Shortcut few_atoms(const LassoTask<T>& task) {
+  if constexpr (Atoms > 1) {
+    if (task.atoms < Atoms) return few_atoms<T, Positive, Atoms - 1>(task);
+  }
+  return FewAtoms<T, Positive, Atoms>(task);
+}
+
 template <class T, bool Positive>
 void run_lasso(const LassoTask<T>& task, Queue& queue) {
   Fallbacks<T, Positive> fallbacks;
   Lasso<T, Positive> solvers[] = {{task, fallbacks}, {task, fallbacks}};
-  for_each_signal(task, queue, solvers);
+  for_each_signal(task, queue, solvers, task.has_few_atoms() ? few_atoms<T, Positive>(task) : Shortcut());
 }
 
 template <class T>

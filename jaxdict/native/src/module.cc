@@ -104,6 +104,7 @@ XLA_FFI_DEFINE_HANDLER(kLasso, (handle<LassoTask, Index, bool, Index>),
                        binding().Attr<Index>("form").Attr<bool>("positive").Attr<Index>("max_steps"));
 XLA_FFI_DEFINE_HANDLER(kBayes, (handle<BayesTask, Index, Index>),
                        binding().Attr<Index>("rule").Attr<Index>("steps"));
+XLA_FFI_DEFINE_HANDLER(kSupport, handle<SupportTask>, binding());
 XLA_FFI_DEFINE_HANDLER(kSweep, (handle<SweepTask, bool>), binding().Attr<bool>("positive"));
 XLA_FFI_DEFINE_HANDLER(kKsvd, (handle<KsvdTask, double, bool, bool>),
                        binding().Attr<double>("damping").Attr<bool>("refit").Attr<bool>("positive"));
@@ -113,6 +114,7 @@ XLA_FFI_DEFINE_HANDLER(kKsvd, (handle<KsvdTask, double, bool, bool>),
 JAXDICT_EXPORT XLA_FFI_Error* jaxdict_omp(XLA_FFI_CallFrame* frame) { return kOmp(frame); }
 JAXDICT_EXPORT XLA_FFI_Error* jaxdict_lasso(XLA_FFI_CallFrame* frame) { return kLasso(frame); }
 JAXDICT_EXPORT XLA_FFI_Error* jaxdict_bayes(XLA_FFI_CallFrame* frame) { return kBayes(frame); }
+JAXDICT_EXPORT XLA_FFI_Error* jaxdict_support(XLA_FFI_CallFrame* frame) { return kSupport(frame); }
 JAXDICT_EXPORT XLA_FFI_Error* jaxdict_sweep(XLA_FFI_CallFrame* frame) { return kSweep(frame); }
 JAXDICT_EXPORT XLA_FFI_Error* jaxdict_ksvd(XLA_FFI_CallFrame* frame) { return kKsvd(frame); }
 JAXDICT_EXPORT const char* jaxdict_instructions() { return instructions().data(); }

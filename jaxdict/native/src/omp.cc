@@ -39,7 +39,7 @@ class Omp {
     rounds_ = 0;
     least_pivot_ = 1;
     tied_ = false;
-    if ((reached_ = within_limit())) return false;
+    if ((reached_ = signal.energy == 0 || within_limit())) return false;
     if (OrderRecursive) std::fill_n(distances_.data(), signal.width, T(1));
     next_ = best_atom();
     tied_ = first_choice_is_tied();
@@ -71,7 +71,7 @@ class Omp {
     Index size = support_.size();
     bool finite = signal.finite, optimal = reached_ || !(limit_ > 0);
     support_.coefficients(fitted_);
-    if (!trusted()) {
+    if (signal.energy > 0 && !trusted()) {
       const Rules rules{Positive, OrderRecursive, task_.sparsity, 100 * task_.sparsity};
       optimal = refinement_.solve_omp(signal, limit_, kTolerance, rules, support_.atoms(), fitted_, size);
     }

@@ -91,12 +91,16 @@ void measure(Signal<T>& signal, T* entries) {
   signal.energy = dot(entries, entries, features);
   if (signal.energy > T(1e-12) && signal.energy < T(1e12)) return;
   T peak = 0;
-  for (Index f = 0; f < features; ++f) {
-    signal.finite &= std::isfinite(entries[f]);
-    peak = std::max(peak, std::abs(entries[f]));
+  signal.finite = !std::isnan(signal.energy);
+  for (Index f = 0; signal.finite && f < features; ++f) peak = larger(peak, std::abs(entries[f]));
+  signal.finite &= std::isfinite(peak);
+  if (!signal.finite || peak == 0) {
+    std::fill_n(entries, features, T(0));
+    signal.energy = 0;
+    return;
   }
-  if (signal.finite && peak > 0) signal.scale = std::ldexp(T(1), std::ilogb(peak));
-  for (Index f = 0; f < features; ++f) entries[f] = signal.finite ? entries[f] / signal.scale : 0;
+  signal.scale = std::ldexp(T(1), std::ilogb(peak));
+  for (Index f = 0; f < features; ++f) entries[f] /= signal.scale;
   signal.energy = dot(entries, entries, features);
 }
 
@@ -112,9 +116,12 @@ void solve_in_turns(Solver (&solvers)[Count], const Signal<T>* signals, Index co
   for (Index i = 0; i < count; ++i) solvers[i].finish();
 }
 
+// A quicker method for the signals from `item` to `end`. It returns the first that it has not solved.
+using Shortcut = std::function<Index(Index item, Index end)>;
+
 // Solves each signal that this thread takes from the queue.
 template <class T, class Solver, Index Count>
-void for_each_signal(const CodingTask<T>& task, Queue& queue, Solver (&solvers)[Count]) {
+void for_each_signal(const CodingTask<T>& task, Queue& queue, Solver (&solvers)[Count], const Shortcut& shortcut = {}) {
   const Index features = task.features, width = task.width;
   Scratch<T> entries(kGroup * features), observed(kGroup * features), feature_scratch(features);
   Scratch<T> correlations(kGroup * width), mask_factors(kGroup * width), row_scratch(width);
@@ -135,9 +142,10 @@ void for_each_signal(const CodingTask<T>& task, Queue& queue, Solver (&solvers)[
   }
 
   for (Index item, end; queue.take(item, end);) {
-    while (item < end) {
+    while ((item = shortcut ? shortcut(item, end) : item) < end) {
       const T* panels = task.panels[item];
       Index rows = 0;
+      bool blank = true;  // As the rows that pad a batch are.
       for (; rows < kGroup && item < end && task.panels[item] == panels; ++rows, ++item) {
         Signal<T>& signal = group[rows];
         signal.item = item;
@@ -153,8 +161,13 @@ void for_each_signal(const CodingTask<T>& task, Queue& queue, Solver (&solvers)[
           for (Index f = 0; f < features; ++f) copy[f] = mask[f] ? copy[f] : 0;
         }
         measure(signal, copy);
+        blank &= signal.energy == 0;
       }
-      multiply_panels<kTile>(entries.data(), rows, panels, features, width, correlations.data());
+      if (blank) {
+        std::fill_n(correlations.data(), rows * width, T(0));
+      } else {
+        multiply_panels<kTile>(entries.data(), rows, panels, features, width, correlations.data());
+      }
       if (task.mask) {
         multiply_panels<kTile, true>(observed.data(), rows, panels, features, width, mask_factors.data());
         for (Index row = 0; task.allowed && row < rows; ++row) {

@@ -92,6 +92,9 @@ struct LassoTask : CodingTask<T> {
     start = items.optional<const T>(buffers.argument(), {this->atoms});
     values = items.view<T>(buffers.result(), {this->atoms});
   }
+
+  bool has_few_atoms() const { return this->atoms <= 4 && form == kPenalised && !this->mask; }
+  Index grain() const { return has_few_atoms() ? 2048 : CodingTask<T>::grain(); }
 };
 
 template <class T>
@@ -113,6 +116,31 @@ struct BayesTask : CodingTask<T> {
   }
 
   Index grain() const { return kTile; }
+};
+
+// An item is one signal.
+template <class T>
+struct SupportTask {
+  Index count, atoms, features;
+  Operand<const T> dictionary, right, l2;
+  Operand<const std::uint8_t> support, mask;  // The mask is optional.
+  Operand<T> solution;
+
+  explicit SupportTask(Buffers buffers) {
+    const auto solution_buffer = buffers.result(), dictionary_buffer = buffers.argument();
+    const Items items(solution_buffer, 1);
+    count = items.count();
+    atoms = extent(dictionary_buffer, 2);
+    features = extent(dictionary_buffer, 1);
+    dictionary = items.view<const T>(dictionary_buffer, {atoms, features});
+    right = items.view<const T>(buffers.argument(), {atoms});
+    l2 = items.view<const T>(buffers.argument(), {});
+    support = items.view<const std::uint8_t>(buffers.argument(), {atoms});
+    mask = items.optional<const std::uint8_t>(buffers.argument(), {features});
+    solution = items.view<T>(solution_buffer, {atoms});
+  }
+
+  Index grain() const { return kGroup; }
 };
 
 // An item is one dictionary.
