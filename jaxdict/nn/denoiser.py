@@ -84,7 +84,7 @@ class PatchDenoiser(eqx.Module):
         patch = self.log_weights.shape
         if signal.ndim != len(patch):
             raise ValueError(f"noisy must have the {len(patch)} axes of patch_shape {patch}, got shape {signal.shape}")
-        noise = as_setting("noise_std", noise_std, positive=True).astype(signal.real.dtype)
+        noise = as_setting("noise_std", noise_std, positive=True).astype(jnp.finfo(signal.dtype).dtype)
         # Padding to a whole number of strides keeps every patch in step with its neighbours.
         padding = [
             (0, (size - length) % self.stride if length > size else size - length)
