@@ -204,7 +204,9 @@ def sum_by_atom(codes: Codes, amounts: Array) -> Array:
     """Adds up amounts, one for each slot and 0 in unused ones, over each atom's uses."""
     if codes.indices is None:
         return amounts.reshape(-1, codes.n_atoms).sum(0, dtype=amounts.dtype)
-    return scatter(amounts.ravel(), codes.indices.ravel(), codes.n_atoms)
+    atoms = jnp.where(codes.values != 0, codes.indices, codes.n_atoms)  # Skipping padding is quicker.
+    zeros = jnp.zeros_like(amounts, shape=codes.n_atoms)
+    return zeros.at[atoms.ravel()].add(amounts.ravel(), mode="drop", wrap_negative_indices=False)
 
 
 def coefficients_of(codes: Codes, atoms: Int[Array, " few"]) -> Inexact[Array, "n few"]:

@@ -67,14 +67,6 @@ def sqrt_or_zero(squares: Array) -> Array:
     return jnp.where(squares <= 0, 0, jnp.sqrt(jnp.where(squares <= 0, 1, squares)))
 
 
-def typical(amounts: Float[Array, " n"]) -> Float[Array, ""]:
-    """The mean of the positive amounts, with those far above their geometric mean clipped. 0 if there are none."""
-    positive = amounts > 0
-    logs = jnp.log(jnp.where(positive, amounts, 1))
-    limit = 16 * jnp.exp(divide_or_zero(logs.sum(), positive.sum()))
-    return divide_or_zero(jnp.minimum(amounts, limit).sum(), positive.sum())
-
-
 def binary_scale(peak: Float[Array, " *batch"]) -> Float[Array, " *batch"]:
     """The power of two just under `peak`. Dividing by it rounds nothing, and keeps squares in range."""
     info = jnp.finfo(peak.dtype)
@@ -88,18 +80,28 @@ def binary_scale(peak: Float[Array, " *batch"]) -> Float[Array, " *batch"]:
     return jnp.where(scale > 0, scale, 1)
 
 
+def largest_entries(rows: Inexact[Array, "*batch n"]) -> Float[Array, " *batch"]:
+    """The size of each row's largest entry, which is infinite if any is not finite. XLA's maximum may drop a NaN."""
+    return lax.stop_gradient(jnp.where(jnp.isfinite(rows), jnp.abs(rows), jnp.inf)).max(-1)
+
+
 def normalise(rows: Inexact[Array, "*batch n"]) -> tuple[Inexact[Array, "*batch n"], Float[Array, " *batch"]]:
     """Unit rows and their former norms, at any scale. Zero rows stay zero."""
-    scale = binary_scale(jnp.abs(rows).max(-1))
-    rows = over(rows, scale[..., None])
-    norms = sqrt_or_zero(squared_norm(rows))
-    return divide_or_zero(rows, norms[..., None]), norms * scale
+    return _normalise(rows, largest_entries(rows))
 
 
 def normalise_or(rows: Inexact[Array, "*batch n"], fallback: Inexact[Array, "*batch n"]) -> Array:
     """Unit rows, taken from `fallback` where a row is zero or not finite."""
-    unit, norms = normalise(jnp.where(jnp.isfinite(rows).all(-1, keepdims=True), rows, 0))
+    peaks = largest_entries(rows)
+    unit, norms = _normalise(jnp.where(peaks[..., None] < jnp.inf, rows, 0), peaks)
     return jnp.where(norms[..., None] > 0, unit, fallback)
+
+
+def _normalise(rows: Array, peaks: Array) -> tuple[Array, Array]:
+    scale = binary_scale(peaks)
+    rows = over(rows, scale[..., None])
+    norms = sqrt_or_zero(squared_norm(rows))
+    return divide_or_zero(rows, norms[..., None]), norms * scale
 
 
 def square_repeatedly(

@@ -14,7 +14,7 @@ from jaxtyping import Array
 from .._core.checks import Data, as_array, as_mask, as_matrix, as_signals, require_instance, working_dtype
 from .._core.codes import Codes, Status, merge_repeats, padded_indices
 from .._core.frames import column_names, with_mask_by_columns
-from .._core.linalg import zero_missing
+from .._core.linalg import largest_entries, zero_missing
 from .._runtime.blocks import Blocks, rows_in_cache
 from .._runtime.buckets import bucket
 from .._runtime.chunks import chunk_entries, chunk_size, map_chunks
@@ -191,7 +191,7 @@ def solve_locally(
 
 def _solve_with_status(solve: Solve, coder: Coder, dictionary: Array, *rows: Any) -> Any:
     """Reports a bad dictionary or setting in the result's status, and zeroes the rows that failed."""
-    finite = jnp.isfinite(dictionary).all()
+    finite = largest_entries(dictionary).max() < jnp.inf
     result = solve(coder, jnp.where(finite, dictionary, 0), *rows)
     matrices = [leaf for leaf in jax.tree.leaves(result) if leaf.ndim > 1]
     require_room("the codes", matrices[0].shape, matrices[0].dtype, _TOO_MANY, copies=len(matrices))

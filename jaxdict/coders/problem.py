@@ -15,6 +15,7 @@ from .._core.linalg import (
     divide_or_zero,
     epsilon,
     gather,
+    largest_entries,
     matmul,
     over,
     take,
@@ -193,7 +194,7 @@ def normalised_problem(
         visible = squared_norms > epsilon(unit_atoms) ** 2
         mask_factors = jnp.where(visible, jnp.where(visible, squared_norms, 1) ** -0.5, 0)
         inverse_norms = inverse_norms * mask_factors
-    peaks = jnp.where(jnp.isfinite(signals), jnp.abs(signals), jnp.inf).max(-1)
+    peaks = largest_entries(signals)
     finite = peaks < jnp.inf
     scale = binary_scale(jnp.full_like(peaks, jnp.where(finite, peaks, 0).max()) if joint else peaks)
     signals = over(jnp.where(finite[:, None], signals, 0), scale[:, None])

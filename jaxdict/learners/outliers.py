@@ -6,8 +6,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Inexact
 
-from .._core.linalg import divide_or_zero, sqrt_or_zero
+from .._core.linalg import divide_or_zero, largest_entries, sqrt_or_zero
 from .._runtime.sharding import Shards
+from .._runtime.tallies import counts, maxima, sums
 from .experience import Experience
 
 # Limits on a signal's largest entry, over the typical one. Past the first it is "loud", and past the second "wild".
@@ -20,7 +21,8 @@ _FILL_VALUE_RATIO = 1e12
 class Peaks(NamedTuple):
     log_peak: Float[Array, ""]  # The batch's mean logarithm of a signal's largest entry.
     largest_entry: Float[Array, ""]  # The batch's largest entry.
-    ratios: Float[Array, " n"]  # Each signal's largest entry, over the typical one of this batch and the usual one.
+    heights: Float[Array, " n"]  # Each signal's largest entry.
+    ratios: Float[Array, " n"]  # That, over the typical one of this batch and the usual one.
     saturated: Bool[Array, " n"]  # That entry dominates this signal and at least one other.
     filled: Bool[Array, " n"]  # The signal is wild because it holds a fill value, such as −9999.
     few_wild: Bool[Array, ""]  # Few enough to be outliers, and not just what the data are like.
@@ -30,33 +32,35 @@ class Peaks(NamedTuple):
 def measure_peaks(signals: Inexact[Array, "n features"], experience: Experience, shards: Shards) -> Peaks:
     """Of signals that are 0 where missing. Those that are zero or not finite have a ratio of 0."""
     sizes = lax.stop_gradient(jnp.abs(signals))
-    peaks = lax.optimization_barrier(jnp.where(jnp.isfinite(sizes), sizes, jnp.inf).max(1))  # As in `argmax`.
+    peaks = lax.optimization_barrier(largest_entries(signals))  # As in `argmax`.
     counted = (peaks > 0) & (peaks < jnp.inf)
     usual = lax.stop_gradient(experience.usual)
     logs = jnp.log2(jnp.where(counted, peaks, 1))
-    total, count = shards.sum((logs.sum(), counted.sum(dtype=logs.dtype)))
+    total, count = sums(shards, logs, counted)
     typical = divide_or_zero(total + usual.count * usual.log_peak, count + usual.count)
     ratios = jnp.where(counted, jnp.exp2(jnp.minimum(logs - typical, 126)), 0)
     others = jnp.where(sizes < 0.999 * peaks[:, None], sizes, 0).max(1)
     dominated = others < peaks / 16
     # Where most signals are flat, the typical one is tiny. A spike must then stand out from the largest too.
-    largest_plain = shards.max(jnp.where(counted & ~dominated, peaks, 0).max())
+    heights = jnp.where(counted, peaks, 0)
+    largest_entry, largest_plain = maxima(shards, heights, jnp.where(dominated, 0, heights))
     spikes = (ratios > _ENERGY_CAP_RATIO) & dominated & (peaks > _ERROR_CAP_RATIO * largest_plain)
     filled = spikes & (ratios > _FILL_VALUE_RATIO)
     # Real events vary in size. A fill value leaves the rest of its signal ordinary, repeats exactly,
     # and is the largest or the smallest of the spikes.
     spikes &= ratios * divide_or_zero(others, peaks) <= _ENERGY_CAP_RATIO
-    for heights in (peaks, -peaks):
-        extreme = spikes & (heights >= shards.max(jnp.where(spikes, heights, -jnp.inf).max()))
-        filled |= extreme & (shards.sum(extreme.sum(dtype=jnp.int32)) > 1)
-    wild, loud = shards.sum(
-        tuple(((ratios > limit) & ~filled).sum(dtype=logs.dtype) for limit in (_ENERGY_CAP_RATIO, _ERROR_CAP_RATIO))
-    )
-    few_wild = wild <= jnp.maximum((count + usual.count) / 8, 1)
-    largest_entry = shards.max(jnp.where(counted, peaks, 0).max())
+    highest, lowest = maxima(shards, jnp.where(spikes, peaks, -jnp.inf), jnp.where(spikes, -peaks, -jnp.inf))
+    at_top = spikes & (peaks == highest)
+    at_bottom = spikes & (peaks == -lowest)
     saturated = dominated & (peaks == largest_entry)
-    saturated &= shards.sum(saturated.sum(dtype=jnp.int32)) > 1
-    return Peaks(divide_or_zero(total, count), largest_entry, ratios, saturated, filled, few_wild, 2 * loud <= count)
+    tops, bottoms, saturations = counts(shards, at_top, at_bottom, saturated)
+    filled |= (at_top & (tops > 1)) | (at_bottom & (bottoms > 1))
+    saturated &= saturations > 1
+
+    wild, loud = counts(shards, (ratios > _ENERGY_CAP_RATIO) & ~filled, (ratios > _ERROR_CAP_RATIO) & ~filled)
+    few_wild = wild.astype(count.dtype) <= jnp.maximum((count + usual.count) / 8, 1)
+    few_loud = 2 * loud.astype(count.dtype) <= count
+    return Peaks(divide_or_zero(total, count), largest_entry, heights, ratios, saturated, filled, few_wild, few_loud)
 
 
 def range_factors(batch_peaks: Peaks, joint: bool) -> Float[Array, " n"]:
@@ -85,8 +89,7 @@ def influence_factors(
     """
     wild = (batch_peaks.ratios > _ENERGY_CAP_RATIO) & batch_peaks.few_wild
     loud = wild | ((batch_peaks.ratios > _ERROR_CAP_RATIO) & batch_peaks.few_loud)
-    sums = jnp.where(wild, 0, energies).sum(), jnp.where(loud, 0, squared_residuals).sum()
-    energy, squared_error = shards.sum(sums)
+    energy, squared_error = sums(shards, jnp.where(wild, 0, energies), jnp.where(loud, 0, squared_residuals))
     energy = jnp.maximum(energy, usual_energy)
     squared_error = jnp.maximum(squared_error, usual_energy * usual_error**2)
     weights = jnp.where(wild & (energies > energy), divide_or_zero(energy, energies), 1)

@@ -4,7 +4,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Inexact
 
 from .._core.codes import coefficients_of, sum_by_atom
-from .._core.linalg import abs_squared, divide_or_zero, matmul, normalise, squared_norm, times
+from .._core.linalg import abs_squared, divide_or_zero, matmul, sqrt_or_zero, squared_norm, times
+from .._runtime.tallies import sums
 from ..updates.base import CodedBatch
 
 
@@ -15,8 +16,7 @@ def propose_split(
     codes = batch.codes
     shards = batch.shards
     errors = squared_norm(batch.residuals)
-    atom_errors = sum_by_atom(codes, jnp.where(codes.values != 0, errors[:, None], 0))
-    atom_errors, total_error = shards.sum((atom_errors, errors.sum()))
+    atom_errors = shards.sum(sum_by_atom(codes, jnp.where(codes.values != 0, errors[:, None], 0)))
     weakest = removal_costs.argmin()
     busiest = atom_errors.argmax()
     coefficients = coefficients_of(codes, busiest[None])[:, 0]
@@ -24,32 +24,36 @@ def propose_split(
     # With a second atom, the busiest one's signals would gain their residuals' leading component.
     all_components = _leading_components(batch, coefficients != 0, errors)
     components = jnp.where(coefficients != 0, all_components, 0)
-    gain = shards.sum(squared_norm(components)) - shards.max(abs_squared(components).max())
+    gains = abs_squared(components)
+    gain, elsewhere, total_error = sums(shards, gains, abs_squared(all_components - components), errors)
+    gain -= shards.max(gains.max())
 
     # In the trap, that component is theirs alone, and the weakest atom fits its own signals badly.
     # Both groups then spend other atoms to make up for it, which hides most of the gain.
-    elsewhere = shards.sum(squared_norm(all_components - components))
     share_elsewhere = divide_or_zero(elsewhere, total_error - atom_errors[busiest])
-    component_is_local = divide_or_zero(gain, atom_errors[busiest]) > share_elsewhere + 0.2
-    weakest_fits_badly = divide_or_zero(atom_errors[weakest], uses[weakest]) > 1.5 * divide_or_zero(
-        total_error, batch.count
-    )
+    component_is_local = gain > (share_elsewhere + 0.2) * atom_errors[busiest]
+    weakest_fits_badly = times(atom_errors[weakest], batch.count) > 1.5 * times(total_error, uses[weakest])
     gain = jnp.where(component_is_local & weakest_fits_badly, 4 * gain, gain)
 
     twin = _fit_twin(batch, old[busiest], coefficients, components)
-    twin, size = normalise(batch.constraint.project(twin[None])[0])
-    distinct = (size > 0) & (jnp.abs(matmul(new, twin.conj())).max() <= max_cosine)
+    twin = _unit(batch.constraint.project(twin[None])[0])
+    distinct = (squared_norm(twin) > 0) & (jnp.abs(matmul(new, twin.conj())).max() <= max_cosine)
     pays = (gain > removal_costs[weakest]) & (weakest != busiest) & distinct
     return twin, (jnp.arange(len(new)) == weakest) & pays
 
 
+def _unit(vector: Inexact[Array, " features"]) -> Inexact[Array, " features"]:
+    """Quicker to compile than `normalise`. The batch is scaled, so only rounding errors are small enough to vanish."""
+    return divide_or_zero(vector, sqrt_or_zero(squared_norm(vector)))
+
+
 def _leading_components(batch: CodedBatch, users: Bool[Array, " n"], errors: Array) -> Inexact[Array, " n"]:
     """Every residual's component along the leading direction of those of the `users`, by power steps."""
-    direction = batch.shards.best(jnp.where(users, errors, -1), lambda rows: batch.residuals[rows], 1)[1][0]
+    direction = _unit(batch.shards.best(jnp.where(users, errors, -1), lambda rows: batch.residuals[rows], 1)[1][0])
     for _ in range(2):
-        components = jnp.where(users, matmul(batch.residuals, normalise(direction)[0].conj()), 0)
-        direction = batch.shards.sum(matmul(components.conj(), batch.residuals))
-    return matmul(batch.residuals, normalise(direction)[0].conj())
+        components = jnp.where(users, matmul(batch.residuals, direction.conj()), 0)
+        direction = _unit(batch.shards.sum(matmul(components.conj(), batch.residuals)))
+    return matmul(batch.residuals, direction.conj())
 
 
 def _fit_twin(batch: CodedBatch, atom: Array, coefficients: Array, components: Array) -> Inexact[Array, " features"]:

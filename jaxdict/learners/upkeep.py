@@ -82,7 +82,7 @@ class Upkeep(eqx.Module):
         """
         values = batch.codes.values
         frozen = batch.constraint.frozen(len(new))
-        signed = jnp.iscomplexobj(values) or batch.shards.sum((values < 0).sum(dtype=jnp.int32)) > 0
+        signed = jnp.iscomplexobj(values) or batch.shards.min(lax.stop_gradient(values).min()) < 0
         max_cosine = self.max_cosine.astype(usage.energies.dtype)
         nearest = highest_cosines(lax.stop_gradient(new), jnp.where(frozen, jnp.inf, usage.energies), signed)
         # Without an atom, the error would rise by the part of its energy that its nearest neighbour cannot take over.

@@ -17,10 +17,10 @@ from .._core.linalg import (
     sqrt_or_zero,
     squared_norm,
     times,
-    typical,
     zero_missing,
 )
 from .._runtime.sharding import Shards
+from .._runtime.tallies import counts, sums
 from ..coders.base import Coder
 from ..coders.encode import encode_locally
 from ..updates.base import CodedBatch
@@ -124,14 +124,15 @@ def _code(coder: Coder, dictionary: Array, batch: Batch, experience: Experience)
     present = jnp.ones_like(signals[:, 0], bool) if batch.present is None else batch.present
     signals = jnp.where(present[:, None] & (True if batch.mask is None else batch.mask), signals, 0)
     peaks = measure_peaks(signals, experience, shards)
-    signals = times(jnp.where(peaks.filled[:, None], 0, signals), range_factors(peaks, coder.joint)[:, None])
+    factors = range_factors(peaks, coder.joint)
+    signals = times(jnp.where(peaks.filled[:, None], 0, signals), factors[:, None])
 
     codes = encode_locally(coder, dictionary, signals, batch.mask)
     counted = present & ~peaks.filled & (codes.status < Status.NON_FINITE)
     signals = jnp.where(counted[:, None], signals, 0)
     codes = dataclasses.replace(codes, values=jnp.where(counted[:, None], codes.values, 0))
 
-    scale = binary_scale(shards.max(jnp.abs(signals).max()))
+    scale = binary_scale(shards.max(jnp.where(counted, peaks.heights * factors, 0).max()))
     signals = over(signals, scale)
     scaled = dataclasses.replace(codes, values=over(codes.values, scale))
     residuals = signals - combine(scaled.values, scaled.indices, dictionary)
@@ -141,9 +142,9 @@ def _code(coder: Coder, dictionary: Array, batch: Batch, experience: Experience)
     noise_floor = jnp.asarray(lax.stop_gradient(coder.negligible_norm(codes, signals.shape[1])), scale.dtype) / scale
     noise_floor = noise_floor if batch.coder_settings is None else shards.min(noise_floor)
 
-    counts = jnp.stack([present, counted, energies > noise_floor**2]).sum(1, dtype=jnp.int32)
-    sums = counts, energies.sum(), squared_residuals.sum(), jnp.where(counted, coder.penalty(codes), 0).sum()
-    (offered, kept, above_floor), energy, squared_error, penalty = shards.sum(sums)
+    offered, kept, above_floor = counts(shards, present, counted, energies > noise_floor**2)
+    penalties = jnp.where(counted, coder.penalty(codes), 0)
+    energy, squared_error, penalty = sums(shards, energies, squared_residuals, penalties)
     uses = count_uses(shards, codes)
     size = kept.astype(energy.dtype)
     loss = squared_error / (2 * size) * scale * scale + penalty / size
@@ -169,7 +170,8 @@ def _add_up(fit: _Coded, weights: Float[Array, " n"], shards: Shards) -> _Totals
     atom_energies = sum_by_atom(fit.codes, weights[:, None] * abs_squared(fit.codes.values))
     energies = weights * fit.energies
     saturated = jnp.where(fit.peaks.saturated, energies, 0)
-    return shards.sum(_Totals(energies.sum(), (weights * fit.squared_residuals).sum(), saturated.sum(), atom_energies))
+    energy, squared_error, saturated_energy = sums(shards, energies, weights * fit.squared_residuals, saturated)
+    return _Totals(energy, squared_error, saturated_energy, shards.sum(atom_energies))
 
 
 def _summarise(fit: _Coded, totals: _Totals, log_unit: Array) -> Summary:
@@ -187,12 +189,20 @@ def _inertia(fit: _Coded, totals: _Totals, usual_energy: Array, usual_shares: Ar
     """Each atom's proximal weight `μ`, in `μ |d − d_old|²`: the squared coefficients that a short batch lacks."""
     n_atoms = len(fit.uses)
     needed = jnp.where(whole, _USES_IN_WHOLE, _USES_IN_PART)
-    each_use = typical(divide_or_zero(totals.atom_energies, fit.uses))
+    each_use = _typical(divide_or_zero(totals.atom_energies, fit.uses))
     each_use = jnp.maximum(each_use, divide_or_zero(totals.squared_error, fit.size) / 4)
     for_few_uses = 2 * (needed - fit.uses.sum(dtype=each_use.dtype) / n_atoms) * each_use
     for_little_energy = (usual_energy / 2 - totals.energy) / n_atoms
     for_a_neglected_atom = jnp.where(whole, 0, usual_shares * usual_energy) / 4 - totals.atom_energies
     return jnp.maximum(jnp.maximum(for_few_uses, for_little_energy), jnp.maximum(for_a_neglected_atom, 0))
+
+
+def _typical(amounts: Float[Array, " n"]) -> Float[Array, ""]:
+    """The mean of the positive amounts, with those far above their geometric mean clipped. 0 if there are none."""
+    positive = amounts > 0
+    total_log, count = sums(Shards(), jnp.log(jnp.where(positive, amounts, 1)), positive)
+    limit = 16 * jnp.exp(divide_or_zero(total_log, count))
+    return divide_or_zero(jnp.minimum(amounts, limit).sum(), count)
 
 
 def _all_faint(batch: Batch, peaks: Peaks, experience: Experience) -> Bool[Array, ""]:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int, PRNGKeyArray
 
+from .._runtime.compiling import quick_jit
 from .._runtime.fields import PER_SIGNAL, declared
 from .._runtime.progress import report
 from .._runtime.sharding import Layout, Shards
@@ -53,7 +54,7 @@ def scan_steps(
     return _on_shards(loop, layout, learner, state, data, feed, stopping, key, None)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 8))
+@quick_jit(0, 8)
 def run_block(
     layout: Layout,
     learner: Learner[State],

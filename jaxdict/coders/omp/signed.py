@@ -3,6 +3,7 @@
 Both orthogonalise each new atom against the chosen ones, so that no step solves a system.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Inexact, Int
 
 from ..._core.linalg import abs_squared, squared_norm, take, times, widen
+from ..._runtime.chunks import anywhere
 from ..least_squares.rounding import above_noise
 from ..problem import Problem
 from .selection import GreedyFit, best_atoms, capacities, in_stages, independent
@@ -111,12 +113,10 @@ def batch_omp(problem: Problem, sparsity: int, order_recursive: bool) -> GreedyF
         running &= independent(pivots) & above_noise(correlation, energy)
         least_pivots = jnp.minimum(least_pivots, jnp.where(running, pivots, 1))
         inverse = jnp.where(running, lax.rsqrt(pivots), 0).astype(correlations.dtype)
-        row = problem.gram_rows(chosen)
-        for overlap, earlier in zip(overlaps, rows, strict=True):
-            row -= overlap[:, None] * earlier
-        row = row * inverse[:, None]
+        # A branch also keeps XLA from computing the row again for each of its users.
+        orthogonalise = functools.partial(_orthogonal_row, problem, chosen, overlaps, rows, inverse)
+        row = lax.cond(anywhere(running), orthogonalise, functools.partial(jnp.zeros_like, correlations))
         projection = correlation * inverse
-        row = lax.optimization_barrier(row)  # Otherwise XLA computes it again for each of its users.
         correlations -= projection[:, None] * row
         distances = None if distances is None else distances - abs_squared(row)
         rows.append(row)
@@ -132,3 +132,10 @@ def batch_omp(problem: Problem, sparsity: int, order_recursive: bool) -> GreedyF
 
     values = lax.fori_loop(0, sparsity, substitute, projections) * inverses
     return GreedyFit(values.T, indices.T, energy - abs_squared(projections).sum(0), least_pivots, last_ranked)
+
+
+def _orthogonal_row(problem: Problem, chosen: Array, overlaps: list[Array], rows: list[Array], inverse: Array) -> Array:
+    row = problem.gram_rows(chosen)
+    for overlap, earlier in zip(overlaps, rows, strict=True):
+        row -= overlap[:, None] * earlier
+    return row * inverse[:, None]
