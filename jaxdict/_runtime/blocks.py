@@ -5,7 +5,7 @@ So a few compiled programs serve any number of rows, and Ctrl-C leaves at most o
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -15,6 +15,7 @@ import numpy as np
 from .buckets import block_size
 from .chunks import chunk_entries
 from .host import empty, is_eager, padded, to_device, to_host
+from .launching import in_turn, side_by_side
 from .memory import require_room
 from .sharding import Layout
 
@@ -26,6 +27,7 @@ class Blocks(NamedTuple):
 
     limit: int  # The most rows in a block.
     one_call: bool = False  # As for `block_size`.
+    threaded: bool = False  # Whether the program suits `side_by_side`.
     fill: float = 0  # What pads the first array, if it is floating point. Zeros pad the others.
     what: str = "the results"
     advice: str = "pass fewer signals at a time"
@@ -34,17 +36,10 @@ class Blocks(NamedTuple):
         """`program(*shared, *rows)`, where `rows` and the results all start with the `leading` axes."""
         count = math.prod(leading)
         size = block_size(count, self.limit, self.one_call)
-        program = functools.partial(program, *to_device(shared, like=(shared, rows)))
+        placed = to_device(shared, like=(shared, rows))
         flat = jax.tree.map(lambda leaf: leaf.reshape(count, *leaf.shape[len(leading) :]), to_host(rows))
-
-        def launch(*block: Any) -> Result:
-            results = program(*block)
-            matrices = [leaf for leaf in jax.tree.leaves(results) if leaf.ndim > 1]
-            if matrices:
-                require_room(self.what, (count, *matrices[0].shape[1:]), matrices[0].dtype, self.advice, len(matrices))
-            return results
-
-        joined = _join(in_turn(launch, self._cut(flat, count, size)), count, size)
+        launch: Any = side_by_side if self.threaded and count > size >= min(self.limit, 64) else in_turn
+        joined = self._join(launch(program, ((*placed, *block) for block in self._cut(flat, count, size))), count, size)
         return to_device(jax.tree.map(lambda leaf: leaf.reshape((*leading, *leaf.shape[1:])), joined), (shared, rows))
 
     def _cut(self, rows: tuple, count: int, size: int) -> Iterator[tuple]:
@@ -56,33 +51,22 @@ class Blocks(NamedTuple):
             ]
             yield jax.tree.unflatten(structure, block)
 
+    def _join(self, blocks: Iterator[Result], count: int, size: int) -> Result:
+        """The first `count` rows of the blocks."""
+        leaves, structure = jax.tree.flatten(to_host(next(blocks)))
+        if matrices := [leaf for leaf in leaves if leaf.ndim > 1]:
+            require_room(self.what, (count, *matrices[0].shape[1:]), matrices[0].dtype, self.advice, len(matrices))
+        if count <= size:
+            return jax.tree.unflatten(structure, [leaf[:count] for leaf in leaves])
+        if any(isinstance(leaf, jax.Array) for leaf in leaves):  # They stay on their accelerator.
+            parts = zip(leaves, *map(jax.tree.leaves, blocks), strict=True)
+            return jax.tree.unflatten(structure, [jnp.concatenate(part)[:count] for part in parts])
 
-def in_turn(program: Callable[..., Result], calls: Iterable[tuple]) -> Iterator[Result]:
-    """The result of each call. While one runs, the next one's arguments are made, and the last one's result is used."""
-    running = None
-    for arguments in calls:
-        finished = jax.block_until_ready(running)  # Unlike a conversion to NumPy, this wait yields to Ctrl-C.
-        running = program(*arguments)
-        if finished is not None:
-            yield finished
-    if running is not None:
-        yield jax.block_until_ready(running)
-
-
-def _join(blocks: Iterator[Result], count: int, size: int) -> Result:
-    """The first `count` rows of the blocks."""
-    leaves, structure = jax.tree.flatten(to_host(next(blocks)))
-    if count <= size:
-        return jax.tree.unflatten(structure, [leaf[:count] for leaf in leaves])
-    if any(isinstance(leaf, jax.Array) for leaf in leaves):  # They stay on their accelerator.
-        parts = zip(leaves, *map(jax.tree.leaves, blocks), strict=True)
-        return jax.tree.unflatten(structure, [jnp.concatenate(part)[:count] for part in parts])
-
-    wholes = [empty((count, *leaf.shape[1:]), leaf.dtype) for leaf in leaves]
-    for start in range(0, count, size):
-        for whole, leaf in zip(wholes, jax.tree.leaves(next(blocks)) if start else leaves, strict=True):
-            whole[start : start + size] = np.asarray(leaf)[: count - start]
-    return jax.tree.unflatten(structure, wholes)
+        wholes = [empty((count, *leaf.shape[1:]), leaf.dtype) for leaf in leaves]
+        for start in range(0, count, size):
+            for whole, leaf in zip(wholes, jax.tree.leaves(next(blocks)) if start else leaves, strict=True):
+                whole[start : start + size] = np.asarray(leaf)[: count - start]
+        return jax.tree.unflatten(structure, wholes)
 
 
 def rows_in_cache(width: int) -> int:

@@ -15,9 +15,11 @@ ACCELERATOR_BYTES = 1 << 30  # Enough rows to fill a GPU.
 
 
 def chunk_size(bytes_per_row: int, on_cpu: bool) -> int:
-    if on_cpu:  # The lower limit keeps products with a large dictionary from waiting on memory.
-        return min(max(CPU_BYTES // bytes_per_row, min(128, ACCELERATOR_BYTES // 4 // bytes_per_row), 1), 1024)
-    return max(ACCELERATOR_BYTES // bytes_per_row, 1)
+    if not on_cpu:
+        return max(ACCELERATOR_BYTES // bytes_per_row, 1)
+    least = min(128, ACCELERATOR_BYTES // 4 // bytes_per_row)  # Or products with a large dictionary wait on memory.
+    most = max(1024, CPU_BYTES // 16 // bytes_per_row)  # More rows help only while they stay in a nearer cache.
+    return min(max(CPU_BYTES // bytes_per_row, least, 1), most)
 
 
 def chunk_entries() -> int:
@@ -84,13 +86,19 @@ def reduce_chunks(add: Callable[..., Result], total: Result, *rows: Any, size: i
     return lax.scan(lambda total, chunk: (add(total, *chunk), None), total, _stack_chunks(rows, size, "constant"))[0]
 
 
+def top_positions(scores: Array, count: int) -> Array:
+    """The positions of the highest scores along the last axis, highest first, to the precision of float32."""
+    # XLA would sort all the scores if they were wider, or if it saw a slice taken of the result.
+    return lax.optimization_barrier(lax.top_k(scores.astype(jnp.float32), count))[1]
+
+
 def redo_rows(redo: Callable[[Array], Result], wanted: Bool[Array, " n"], results: Result, size: int) -> Result:
     """Replaces the `wanted` rows of `results` by `redo(their positions)`, at a cost that follows their number."""
 
     def redo_group(state: tuple[Array, Result]) -> tuple[Array, Result]:
         left, results = state
-        flags, rows = lax.top_k(left.astype(jnp.float32), min(size, len(left)))
-        rows = jnp.where(flags > 0, rows, rows[0])
+        rows = top_positions(left, min(size, len(left)))
+        rows = jnp.where(left[rows], rows, rows[0])
         return left.at[rows].set(False), jax.tree.map(lambda old, new: old.at[rows].set(new), results, redo(rows))
 
     return lax.while_loop(lambda state: state[0].any(), redo_group, (wanted, results))[1]

@@ -36,11 +36,13 @@ class Coder(eqx.Module):
 
     takes_start: ClassVar[bool] = False
     """Whether it can start from earlier codes. If not, `encode` refuses a `start`."""
+    _takes_raw_signals: ClassVar[bool] = False  # Its `solve` passes NaN on to the default, which does no work for it.
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         reset_on_override(cls, Coder, ("solve_problem",), ("cpu_kernel", "tangent_rule"))
         reset_on_override(cls, Coder, ("solve", "solve_problem"), ("takes_padding",))
+        reset_on_override(cls, Coder, ("solve",), ("_takes_raw_signals",))
 
     def __check_init__(self) -> None:
         if type(self).solve is Coder.solve and type(self).solve_problem is Coder.solve_problem:

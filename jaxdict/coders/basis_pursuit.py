@@ -1,6 +1,6 @@
 """Basis pursuit, exact or to a noise bound."""
 
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import jax.numpy as jnp
 from jax.typing import ArrayLike
@@ -8,20 +8,23 @@ from jaxtyping import Array, Float
 
 from .._core.checks import as_count, as_setting
 from .._core.codes import Codes
-from .._core.linalg import divide_or_zero, epsilon, matmul, norm, normalise, times, zero_missing
+from .._core.linalg import divide_or_zero, epsilon, matmul, norm, normalise, sqrt_or_zero, times, zero_missing
 from .._runtime.fields import field
 from ..native import calls
 from .base import Coder, require_real_if_positive
 from .driver import Inputs, Kernel, TangentRule
 from .lasso.bregman import bregman
-from .lasso.multiplier import Trial, secant_search
+from .lasso.multiplier import Multiplier, PathPoint, Trial, secant_search
 from .lasso.penalty import Penalty
-from .lasso.solver import lasso_bytes_per_signal, solve_lasso
+from .lasso.solver import lasso_bytes_per_signal, solve_slowly
+from .lasso.stages import solve_in_stages
 from .lasso.tangent import solve_on_support
 from .least_squares.refinement import Options
 from .least_squares.rounding import rounding_error
 from .least_squares.tangent import correlation_tangent
 from .problem import Problem
+
+_MIN_STEP_RATIO = 0.25  # Longer steps in `l1` add atoms that must then be dropped.
 
 
 class BasisPursuit(Coder):
@@ -80,15 +83,13 @@ class BasisPursuit(Coder):
         # How far the lasso's own errors move the residual. Complex codes need FISTA, which is less exact.
         solver_error = jnp.maximum(tolerance, (400 if jnp.iscomplexobj(problem.signals) else 32) * eps)
 
-        def rounding(values: Array) -> Array:
-            return rounding_error(signal_norms, jnp.abs(values).sum(1))
+        bound = _Bound(bounds, signal_norms, solver_error * bounds / 2)
 
         def solve(l1: Array, last: Trial) -> Trial:
             penalty = unit_penalty._replace(l1=l1[:, None] * weights)
-            values, optimal = solve_lasso(problem.with_start(last.values), penalty, options, ~last.done)
-            exact = bounds <= 2 * rounding(values)
-            slack = jnp.where(exact, 2 * rounding(values), jnp.maximum(rounding(values), solver_error * bounds / 2))
-            excess = norm(problem.residuals(values)) - jnp.where(exact, 0, bounds - slack)
+            values, optimal = solve_slowly(problem.with_start(last.values), penalty, options, ~last.done)
+            aim, slack = bound.aim(jnp.abs(values).sum(1))
+            excess = norm(problem.residuals(values)) - aim
             met = jnp.abs(excess) <= slack
             out_of_reach = (excess > 0) & ((l1 <= least_l1) | ~optimal)
             return Trial(l1, excess, values, optimal & met, met | out_of_reach)
@@ -103,13 +104,19 @@ class BasisPursuit(Coder):
             wanted = ~solved & (bounds <= 16 * eps * signal_norms)
             start, exact = bregman(problem, moderate, tolerance, self.max_steps, start, wanted)
             solved |= exact
+        else:
+            first = largest_l1 * jnp.maximum(divide_or_zero(bounds, signal_norms), _MIN_STEP_RATIO)
+            multiplier = _ResidualBound(first, least_l1, largest_l1, jnp.zeros_like(solved), bound)
+            started = problem if problem.start is None else problem.with_start(start)
+            start, optimal, _ = solve_in_stages(started, unit_penalty, options, ~solved, multiplier)
+            solved |= optimal
         empty_code = Trial(largest_l1, signal_norms - bounds, start, solved, solved)
         # The residual falls no faster than `l1` does, which makes this an upper bound on the multiplier.
         guess = largest_l1 * jnp.maximum(divide_or_zero(bounds, signal_norms), eps / 16)
         found = secant_search(solve, empty_code, guess, jnp.zeros_like(guess), largest_l1, bisect)
 
         # In an exact fit, the values that would vanish along with `l1` are still the size of rounding errors.
-        slack = rounding(found.values)
+        slack = rounding_error(signal_norms, jnp.abs(found.values).sum(1))
         vanishing = (bounds <= 2 * slack)[:, None] & (jnp.abs(found.values) <= 4 * slack[:, None])
         return problem.codes(jnp.where(vanishing, 0, found.values), None, found.optimal)
 
@@ -140,6 +147,38 @@ class BasisPursuit(Coder):
 
     def shrinks_codes(self) -> bool:
         return True
+
+
+class _Bound(NamedTuple):
+    """The bound on each residual, in the data's own precision."""
+
+    limit: Float[Array, " n"]
+    signal_norm: Float[Array, " n"]
+    solver_error: Float[Array, " n"]
+
+    def aim(self, l1_norms: Array) -> tuple[Array, Array]:
+        """The residual to aim for, and by how much it may be missed."""
+        rounding = rounding_error(self.signal_norm, l1_norms)
+        exact = self.limit <= 2 * rounding
+        slack = jnp.where(exact, 2 * rounding, jnp.maximum(rounding, self.solver_error))
+        return jnp.where(exact, 0, self.limit - slack), slack
+
+
+class _ResidualBound(Multiplier):
+    bounds_residual: ClassVar[bool] = True
+    bound: _Bound
+
+    def newton_step(self, point: PathPoint) -> tuple[Array, Array, Array]:
+        """On one support, the squared residual is that of least squares plus `slope` times the squared multiplier."""
+        aim, slack = (
+            figure.astype(self.value.dtype) for figure in self.bound.aim(point.l1_norm.astype(self.bound.limit.dtype))
+        )
+        residual = point.residual_norm
+        inside = jnp.maximum(aim, slack / 2)
+        root = sqrt_or_zero(self.value**2 + divide_or_zero(inside**2 - residual**2, point.slope))
+        ratio = jnp.clip((aim / residual) ** 2, _MIN_STEP_RATIO, 0.7)
+        guess = jnp.where(root > 0, root, self.value * ratio)
+        return jnp.abs(residual - aim) <= slack, residual > aim, guess
 
 
 def _tangent(codes: Codes, inputs: Inputs, tangents: Inputs) -> Array:

@@ -93,9 +93,9 @@ def coding_blocks(coder: Coder, dictionary: Array) -> Blocks:
     on_cpu = jax.default_backend() == "cpu"
     limit = chunk_size(coder.bytes_per_signal(dictionary), on_cpu)
     in_kernel = on_cpu and coder.cpu_kernel(dictionary) is not None
-    if in_kernel:  # A kernel is this much quicker, and each of its calls has to repay a Gram matrix.
-        limit = max(12 * limit, 3 * len(dictionary))
-    return Blocks(limit, one_call=in_kernel, fill=math.nan, what="the codes", advice=_TOO_MANY)
+    # Each call has to repay a Gram matrix.
+    limit = max(12 * limit, 3 * len(dictionary)) if in_kernel else 4 * limit if on_cpu else limit
+    return Blocks(limit, one_call=in_kernel, threaded=not in_kernel, fill=math.nan, what="the codes", advice=_TOO_MANY)
 
 
 def _solve_blocks(solve: Solve, coder: Coder, dictionary: Array, rows: tuple) -> Any:
@@ -205,7 +205,7 @@ def _solve_with_status(solve: Solve, coder: Coder, dictionary: Array, *rows: Any
 
 def _call_solve(coder: Coder, dictionary: Array, signals: Array, mask: Array | None, start: Array | None) -> Codes:
     """Gives an override of `Coder.solve` the clean chunks that it is promised. The default makes its own."""
-    if type(coder).solve is Coder.solve:
+    if type(coder).solve is Coder.solve or coder._takes_raw_signals:
         return coder.solve(dictionary, signals, mask, start)
     # Chunks are large, because an override may call a kernel or form a Gram matrix for each.
     size = max(2 * chunk_entries() // sum(dictionary.shape), 256)

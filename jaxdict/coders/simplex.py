@@ -5,7 +5,7 @@ from typing import ClassVar
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
 from .._core.checks import as_count
 from .._core.codes import Codes, Status
@@ -14,9 +14,10 @@ from .._runtime.fields import field
 from ..native import calls
 from .base import Coder
 from .driver import Inputs, Kernel, TangentRule
-from .lasso.multiplier import Trial, secant_search
+from .lasso.multiplier import Multiplier, PathPoint, Trial, secant_search
 from .lasso.penalty import Penalty
-from .lasso.solver import lasso_bytes_per_signal, solve_lasso
+from .lasso.solver import lasso_bytes_per_signal, solve_slowly
+from .lasso.stages import solve_in_stages
 from .lasso.tangent import solve_on_support
 from .least_squares.refinement import Options
 from .least_squares.tangent import correlation_tangent
@@ -46,6 +47,7 @@ class Simplex(Coder):
     """
 
     takes_start: ClassVar[bool] = True
+    _takes_raw_signals: ClassVar[bool] = True
     max_steps: int = field(static=True)
 
     def __init__(self, *, max_steps: int = 50_000) -> None:
@@ -66,32 +68,19 @@ class Simplex(Coder):
         return dataclasses.replace(codes, values=codes.values.astype(dtype))
 
     def solve_problem(self, problem: Problem) -> Codes:
-        """Solves by non-negative least squares, and moves the signal's constant feature until the code sums to 1."""
-        constants = problem.signals[:, -1]
-        eps = epsilon(problem.signals)
-        to_abundances = problem.inverse_norms * problem.scale[:, None]
-        no_penalty = Penalty(jnp.zeros_like(to_abundances), jnp.zeros_like(problem.inverse_norms), positive=True)
+        """Solves a non-negative lasso, whose penalty on `Σ z` is the multiplier of the constraint."""
+        weights = problem.inverse_norms * problem.scale[:, None]
+        penalty = Penalty(weights, jnp.zeros_like(problem.inverse_norms), positive=True)
         options = Options(_TOLERANCE, self.max_steps, positive=True, bounded=True)
-
-        def solve(constant: Array, last: Trial) -> Trial:
-            moved = dataclasses.replace(problem, signals=problem.signals.at[:, -1].set(constant), start=last.values)
-            values, optimal = solve_lasso(moved, no_penalty, options, ~last.done)
-            excess = (values * to_abundances).sum(1) - 1
-            met = jnp.abs(excess) * constants <= 8 * eps * norm(moved.signals)
-            return Trial(constant, excess, values, optimal & met, met)
-
-        # The first atom enters when the signal's constant `t` reaches `lower`. Then `Σ z <= (t − lower) / constants`.
-        slopes = problem.correlate(jnp.zeros_like(problem.signals).at[:, -1].set(1))
-        lower = constants - divide_or_zero(problem.correlate(problem.signals), slopes).max(1)
-        start = jnp.zeros_like(to_abundances) if problem.start is None else problem.start
-        empty_code = Trial(lower, -jnp.ones_like(lower), start, ~problem.finite, ~problem.finite)
-        guess = jnp.maximum(lower + constants, constants / 2)
-
-        def bisect(low: Array, high: Array) -> Array:
-            return jnp.where(high < jnp.inf, (low + high) / 2, low + 2 * (low - lower) + constants)
-
-        found = secant_search(solve, empty_code, guess, lower, jnp.full_like(lower, jnp.inf), bisect)
-        values = divide_or_zero(found.values, (found.values * to_abundances).sum(1, keepdims=True))
+        correlations = problem.correlate(problem.signals)
+        upper = divide_or_zero(correlations, weights).max(1)
+        one_atom_suffices = divide_or_zero(correlations - divide_or_zero(1.0, weights), weights).max(1)
+        slack = 8 * epsilon(upper) * divide_or_zero(norm(problem.signals), problem.signals[:, -1])
+        unbounded = jnp.full_like(upper, -jnp.inf)
+        multiplier = _UnitSum(jnp.minimum(one_atom_suffices, 0), unbounded, upper, ~problem.finite, slack)
+        values, optimal, _ = solve_in_stages(problem, penalty, options, problem.finite, multiplier)
+        found = _search_slowly(problem.with_start(values), weights, options, optimal | ~problem.finite)
+        values = divide_or_zero(found.values, (found.values * weights).sum(1, keepdims=True))
         return problem.codes(values, None, found.optimal)
 
     def cpu_kernel(self, dictionary: Array) -> Kernel | None:
@@ -110,6 +99,41 @@ class Simplex(Coder):
 
     def shrinks_codes(self) -> bool:
         return True
+
+
+class _UnitSum(Multiplier):
+    slack: Float[Array, " n"]  # A signal far from the atoms leaves fewer digits for the sum.
+
+    def newton_step(self, point: PathPoint) -> tuple[Array, Array, Array]:
+        excess = point.weighted_norm - 1
+        return jnp.abs(excess) <= self.slack.astype(excess.dtype), excess < 0, self.value + excess / point.slope
+
+
+def _search_slowly(problem: Problem, weights: Array, options: Options, solved: Array) -> Trial:
+    """Solves by non-negative least squares, and moves the signal's constant feature until the code sums to 1."""
+    assert problem.start is not None
+    constants = problem.signals[:, -1]
+    no_penalty = Penalty(jnp.zeros_like(weights), jnp.zeros_like(problem.inverse_norms), positive=True)
+    is_constant = (jnp.arange(problem.signals.shape[1]) == problem.signals.shape[1] - 1)[None]
+
+    def solve(constant: Array, last: Trial) -> Trial:
+        signals = jnp.where(is_constant, constant[:, None], problem.signals)
+        moved = dataclasses.replace(problem, signals=signals, start=last.values)
+        values, optimal = solve_slowly(moved, no_penalty, options, ~last.done)
+        excess = (values * weights).sum(1) - 1
+        met = jnp.abs(excess) * constants <= 8 * epsilon(signals) * norm(signals)
+        return Trial(constant, excess, values, optimal & met, met)
+
+    # The first atom enters when the signal's constant `t` reaches `lower`. Then `Σ z <= (t − lower) / constants`.
+    slopes = problem.correlate(jnp.where(is_constant, 1, jnp.zeros_like(problem.signals)))
+    lower = constants - divide_or_zero(problem.correlate(problem.signals), slopes).max(1)
+    empty_code = Trial(lower, -jnp.ones_like(lower), problem.start, solved, solved)
+    guess = jnp.maximum(lower + constants, constants / 2)
+
+    def bisect(low: Array, high: Array) -> Array:
+        return jnp.where(high < jnp.inf, (low + high) / 2, low + 2 * (low - lower) + constants)
+
+    return secant_search(solve, empty_code, guess, lower, jnp.full_like(lower, jnp.inf), bisect)
 
 
 def _lift(dictionary: Array, signals: Array, mask: Array | None) -> tuple[Array, Array, Array | None]:

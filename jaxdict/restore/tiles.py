@@ -15,9 +15,9 @@ from jaxtyping import Array, Bool, Float, Inexact, Int
 
 from .._core.grid import Axis, Grid
 from .._core.linalg import times
-from .._runtime.blocks import in_turn
 from .._runtime.chunks import chunk_entries
 from .._runtime.host import namespace, padded, to_device
+from .._runtime.launching import side_by_side
 from .._runtime.progress import progress_bar, report
 
 Estimate = Callable[..., tuple[Inexact[Array, "n features"], Float[Array, "n #features"]]]
@@ -92,7 +92,7 @@ def _add_tile(
 
 
 def _blend_on_host(
-    add_tile: Callable, settings: tuple, tile: Grid, places: list, signals: tuple, label: str | None
+    add_tile: functools.partial, settings: tuple, tile: Grid, places: list, signals: tuple, label: str | None
 ) -> tuple[Any, Any]:
     settings = to_device(settings)
     windows = [
@@ -105,7 +105,7 @@ def _blend_on_host(
     )
     totals = np.zeros_like(signals[0]), np.zeros_like(signals[0].real)
     with progress_bar(label or "", len(places), shown=label is not None) as bar:
-        for window, terms in zip(windows, in_turn(add_tile, calls), strict=True):
+        for window, terms in zip(windows, side_by_side(add_tile, calls), strict=True):
             for total, term in zip(totals, terms, strict=True):
                 total[window] += np.asarray(term)[tuple(map(slice, total[window].shape))]
             bar.update()

@@ -1,153 +1,219 @@
-"""The real lasso by an active set, on the normal equations. Each step adds an atom, drops one, or both."""
+"""The real lasso by an active set, on the normal equations.
 
-import functools
+Each pass takes the true residual's correlations with all the atoms, and names the worst violators of the optimality
+conditions. A move then adds one of them, drops an atom, or both, and reads only the Gram matrix.
+"""
+
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from ..._core.codes import at_slots, scatter
-from ..._core.linalg import argmax, epsilon, norm, take, widen
-from ..._runtime.chunks import anywhere, redo_rows
+from ..._core.linalg import argmax, epsilon, gather, norm, take
+from ..._runtime.chunks import anywhere, top_positions
 from ..least_squares.active_set import ActiveSet
 from ..problem import Problem
+from .multiplier import Multiplier, PathPoint
 from .penalty import Penalty
 
-_FIRST_SLOTS = 20
+
+class Limits(NamedTuple):
+    slots: int
+    moves: int  # In each pass.
+    passes: int
+    tolerance: Array
+    stragglers: int = 0  # The search ends when only this many signals are left.
+    min_pivot: float = -jnp.inf  # A signal gives up at an atom whose squared distance from the span is under this.
+    min_residual: float = 0.0  # It ends at a residual this small, relative to itself.
+
+
+class Found(NamedTuple):
+    values: Float[Array, "n atoms"]
+    condition: Float[Array, " n"]  # That of `ActiveSet`.
+    multiplier: Multiplier | None
 
 
 class _Search(NamedTuple):
     active: ActiveSet
-    thresholds: Float[Array, "slots n"]  # The l1 penalty of each slot's atom, kept because gathering it is slow.
+    weights: Float[Array, "slots n"]  # The l1 penalty of each slot's atom, kept because gathering it is slow.
     ridges: Float[Array, "slots n"]  # Likewise, the l2 penalty.
-    at_minimum: Bool[Array, " n"]  # The last step reached the minimum over the active set.
+    multiplier: Multiplier | None
+    at_minimum: Bool[Array, " n"]  # The last move reached the minimum over the active set.
     running: Bool[Array, " n"]
-    steps: Int[Array, ""]
+    passes: Int[Array, ""]
 
-    def widened(self, slots: int) -> "_Search":
-        thresholds = widen(self.thresholds, slots, 0)
-        ridges = widen(self.ridges, slots, 0)
-        return self._replace(active=self.active.widened(slots), thresholds=thresholds, ridges=ridges)
+    def thresholds(self, weights: Array) -> Array:
+        if self.multiplier is None:
+            return weights
+        return weights * (self.multiplier.value if weights.ndim == 1 else self.multiplier.value[None])
+
+
+class _Candidate(NamedTuple):
+    """An atom for each signal, beside its active set."""
+
+    atoms: Int[Array, " n"]
+    overlaps: Float[Array, "slots n"]  # Its products with the active atoms.
+    nearest: Float[Array, "slots n"]  # Their combination that is nearest to it.
+    pivots: Float[Array, " n"]  # Its squared distance from that.
 
 
 def active_set_method(
-    problem: Problem, penalty: Penalty, slots: int, tolerance: Array, max_steps: int, wanted: Bool[Array, " n"]
-) -> tuple[Float[Array, "n atoms"], Float[Array, " n"]]:
-    """Codes that are optimal, unless they needed more than `slots` atoms or rounding spoiled the search.
+    problem: Problem, penalty: Penalty, limits: Limits, wanted: Bool[Array, " n"], multiplier: Multiplier | None
+) -> Found:
+    """Codes that are optimal, unless they met one of the `limits` or rounding spoiled the search.
 
-    Most signals finish in a few slots and steps. The stragglers then go on in small, roomier groups. It also returns
-    each support's `ActiveSet.condition`.
+    A `multiplier` scales each signal's `l1`, and is moved until its constraint is met.
     """
-    count, n_atoms = penalty.l1.shape
+    method = _Method(problem, penalty, limits, norm(problem.signals), problem.correlate(problem.signals))
+    empty = ActiveSet.empty(problem.scale).widened(limits.slots)
+    state = _Search(empty, empty.values, empty.values, multiplier, jnp.ones_like(wanted), wanted, jnp.int32(0))
+    if problem.start is not None:
+        state = method.add_start(state, problem.start)
 
-    def run(problem: Problem, penalty: Penalty, state: _Search, slots: int, spare: int) -> tuple[_Search, tuple]:
-        def going(state: _Search) -> Array:
-            # A search that takes longer is creeping through rounding errors.
-            busy = state.running & ~state.active.full()
-            return (busy.sum() > spare) & (state.steps < min(4 * slots + 16, max_steps))
+    def going(state: _Search) -> Array:
+        busy = state.running & ~state.active.full()
+        return (busy.sum() > limits.stragglers) & (state.passes < limits.passes)
 
-        state = state.widened(slots)
-        if problem.start is not None:
-            state = _add_start(problem, penalty, state)
-        step = functools.partial(_step, problem, penalty, norm(problem.signals), tolerance)
-        state = lax.while_loop(going, step, state)
-        values = jnp.maximum(state.active.values, 0) if penalty.positive else state.active.values
-        return state, (scatter(values.T, state.active.indices.T, n_atoms), state.active.condition())
-
-    def nothing() -> _Search:
-        empty = ActiveSet.empty(problem.scale)
-        return _Search(empty, empty.values, empty.values, jnp.ones_like(wanted), wanted, jnp.zeros((), jnp.int32))
-
-    group = count // 16
-    if slots <= _FIRST_SLOTS or group < 16:
-        return run(problem, penalty, nothing(), slots, 0)[1]
-    too_wide = jnp.zeros_like(wanted) if problem.start is None else _start_size(problem, penalty) >= _FIRST_SLOTS
-    first, results = run(problem, penalty, nothing()._replace(running=wanted & ~too_wide), _FIRST_SLOTS, group * 3 // 4)
-
-    def finish(rows: Array) -> tuple:
-        state = jax.tree.map(lambda leaf: leaf[..., rows] if leaf.ndim else leaf, first)
-        few = problem.select(rows)
-        if few.start is not None:  # The others have used theirs.
-            few = few.with_start(jnp.where(too_wide[rows, None], few.start, 0))
-        return run(few, penalty.select(rows), state._replace(running=jnp.ones_like(state.running)), slots, 0)[1]
-
-    return redo_rows(finish, first.running | (wanted & too_wide), results, group)
+    state = lax.while_loop(going, method.take_pass, state)
+    values = jnp.maximum(state.active.values, 0) if penalty.positive else state.active.values
+    dense = scatter(values.T, state.active.indices.T, len(problem.dictionary))
+    return Found(dense, state.active.condition(), state.multiplier)
 
 
-def _start_size(problem: Problem, penalty: Penalty) -> Int[Array, " n"]:
-    assert problem.start is not None
-    return jnp.count_nonzero(penalty.dual_norms(problem.start), axis=1)
+class _Method(NamedTuple):
+    problem: Problem
+    penalty: Penalty
+    limits: Limits
+    signal_norms: Float[Array, " n"]
+    signal_correlations: Float[Array, "n atoms"]
 
-
-def _add_start(problem: Problem, penalty: Penalty, state: _Search) -> _Search:
-    """Puts the atoms of `problem.start` in the active set, largest first, but for those near the span of the others."""
-    assert problem.start is not None
-    start = problem.start
-    slots = len(state.thresholds)
-    sizes = jnp.where(state.running[:, None], penalty.dual_norms(start), 0)
-
-    def add_largest(carry: tuple[_Search, Array, Array]) -> tuple[_Search, Array, Array]:
-        state, sizes, added = carry
-        chosen = argmax(sizes)
+    def take_pass(self, state: _Search) -> _Search:
         active = state.active.refreshed()
-        nearest, pivots = _project(problem, penalty, active, chosen)
-        entering = (take(sizes, chosen) > 0) & (pivots > epsilon(pivots) ** 0.5) & ~active.full()
-        values = jnp.where(entering, take(start, chosen), 0)
-        state = _with_penalties_of(chosen, penalty, state._replace(active=active))
-        active = active.admit(chosen, jnp.sign(values), nearest, pivots, values)
-        sizes = jnp.where(jnp.arange(sizes.shape[1], dtype=jnp.int32)[None] == chosen[:, None], 0, sizes)
-        return state._replace(active=active, at_minimum=state.at_minimum & ~entering), sizes, added + 1
+        residuals = self.problem.residuals(active.values.T, active.indices.T)
+        correlations = self.problem.correlate(residuals)
+        l1 = self.penalty.l1 if state.multiplier is None else self.penalty.l1 * state.multiplier.value[:, None]
+        # An atom that is already in comes first only when its own gradient is the worst; then none enters.
+        violators = _highest(self.sizes(correlations) - l1, self.limits.moves)
+        first_correlations = take(correlations, violators[:, 0])
+        noise = epsilon(residuals) * (self.signal_norms + jnp.abs(active.values).sum(0))
 
-    def going(carry: tuple[_Search, Array, Array]) -> Array:
-        # A slot is left free, since a full set ends the search.
-        return anywhere(carry[1] > 0) & (carry[2] < slots - 1)
+        thresholds = state.thresholds(state.weights)
+        gradient = state.ridges * active.values + active.signs * thresholds - active.read(correlations)
+        gradient = jnp.where(active.signs != 0, gradient, 0)
+        unsettled = (jnp.abs(gradient) - self.limits.tolerance / 4 * jnp.abs(thresholds)).max(0) > noise
+        unsettled |= self.violates(state, violators[:, 0], first_correlations, noise)
+        if self.limits.min_residual:
+            unsettled &= norm(residuals) > self.limits.min_residual * self.signal_norms
+        if self.problem.start is not None or state.multiplier is not None:  # So that it follows even a small change.
+            unsettled |= ~state.at_minimum
+        state = state._replace(active=active, passes=state.passes + 1)
+        if state.multiplier is not None:
+            state, unsettled = self.retune(state, unsettled, norm(residuals))
+            gradient += active.signs * (state.thresholds(state.weights) - thresholds)
+        state = state._replace(running=state.running & unsettled)
+        direction = -active.solve(jnp.where(state.running[None], gradient, 0))
 
-    return lax.while_loop(going, add_largest, (state, sizes, jnp.zeros((), jnp.int32)))[0]
+        if self.limits.moves == 1:
+            return self.move(state, direction, self.candidate(active, violators[:, 0]), first_correlations, noise)[0]
+
+        def try_next(number: Array, carry: tuple[_Search, Array, Array]) -> tuple[_Search, Array, Array]:
+            state, direction, tried = carry
+            state = state._replace(active=state.active.refreshed())
+            candidate = self.candidate(state.active, take(violators, tried))
+            fitted = (candidate.overlaps * state.active.values).sum(0)
+            correlations = take(self.signal_correlations, candidate.atoms) - fitted
+            correlations = jnp.where(number == 0, first_correlations, correlations)
+            return *self.move(state, direction, candidate, correlations, noise), tried + state.at_minimum.astype(
+                tried.dtype
+            )
+
+        return lax.fori_loop(0, self.limits.moves, try_next, (state, direction, jnp.zeros_like(violators[:, 0])))[0]
+
+    def move(
+        self, state: _Search, direction: Array, candidate: _Candidate, correlations: Array, noise: Array
+    ) -> tuple[_Search, Float[Array, "slots n"]]:
+        """Lets a violator in, and walks toward the minimum, to which `direction` leads before and after."""
+        active = state.active
+        outside = jnp.where(active.indices == candidate.atoms[None], jnp.abs(active.signs), 0).max(0) == 0
+        entering = state.running & state.at_minimum & outside & ~active.full()
+        entering &= self.violates(state, candidate.atoms, correlations, noise)
+        gives_up = entering & (candidate.pivots < self.limits.min_pivot)
+        signs = jnp.where(entering & ~gives_up, 1 if self.penalty.positive else jnp.sign(correlations), 0)
+        # Small pivots are raised, so that an atom in the span can enter and push another out. The next pass's
+        # gradient is exact, so the answer is too.
+        pivots = jnp.maximum(candidate.pivots, epsilon(noise) ** 0.5)
+        state = self.with_penalties_of(candidate.atoms, state)
+        active = active.admit(candidate.atoms, signs, candidate.nearest, pivots)
+
+        excess = correlations - signs * state.thresholds(take(self.penalty.l1, candidate.atoms))
+        excess = jnp.where(signs != 0, excess - (candidate.overlaps * direction).sum(0), 0)
+        active, direction, dropped = active.walk(direction + active.gained * (excess * lax.rsqrt(pivots))[None])
+        return state._replace(active=active, at_minimum=~dropped, running=state.running & ~gives_up), direction
+
+    def retune(self, state: _Search, unsettled: Array, residual_norms: Array) -> tuple[_Search, Bool[Array, " n"]]:
+        """Moves the multipliers of the lassos that are solved, but miss their constraints."""
+        assert state.multiplier is not None
+        active = state.active
+        signed_weights = jnp.where(active.signs != 0, active.signs * state.weights, 0)
+        point = PathPoint(
+            (signed_weights * active.values).sum(0),
+            (signed_weights * active.solve(signed_weights)).sum(0),
+            residual_norms,
+            jnp.abs(active.values).sum(0),
+        )
+        multiplier, moved = state.multiplier.advanced(point, state.running & ~unsettled)
+        return state._replace(multiplier=multiplier, at_minimum=state.at_minimum & ~moved), unsettled | moved
+
+    def add_start(self, state: _Search, start: Float[Array, "n atoms"]) -> _Search:
+        """Puts the atoms of a code in the active set, largest first, but for those near the span of the others."""
+        sizes = jnp.where(state.running[:, None], self.penalty.dual_norms(start), 0)
+        order = _highest(sizes, min(self.limits.slots - 1, start.shape[1]))  # A full set would end the search.
+        seeds = jnp.where(at_slots(sizes, order) > 0, at_slots(start, order), 0).T
+
+        def add(carry: tuple[Array, _Search]) -> tuple[Array, _Search]:
+            number, state = carry
+            active = state.active.refreshed()
+            candidate = self.candidate(active, order[:, number])
+            values = jnp.where(candidate.pivots > epsilon(seeds) ** 0.5, seeds[number], 0)
+            state = self.with_penalties_of(candidate.atoms, state)
+            active = active.admit(candidate.atoms, jnp.sign(values), candidate.nearest, candidate.pivots, values)
+            return number + 1, state._replace(active=active, at_minimum=state.at_minimum & (values == 0))
+
+        def going(carry: tuple[Array, _Search]) -> Array:
+            return anywhere(seeds[carry[0]] != 0) & (carry[0] < len(seeds))
+
+        return lax.while_loop(going, add, (jnp.int32(0), state))[1]
+
+    def candidate(self, active: ActiveSet, atoms: Int[Array, " n"]) -> _Candidate:
+        gram = self.problem.gram
+        if gram is None:
+            rows = self.problem.gram_rows(atoms)
+            overlaps = active.read(rows)
+            squared_norms = take(rows, atoms)
+        else:
+            overlaps = active.read(gram, atoms)
+            squared_norms = gather(gram.ravel(), atoms * (len(gram) + 1))
+        nearest = active.solve(overlaps)
+        ridges = at_slots(self.penalty.l2, atoms[:, None])[:, 0]
+        return _Candidate(atoms, overlaps, nearest, squared_norms + ridges - (nearest * overlaps).sum(0))
+
+    def with_penalties_of(self, atoms: Int[Array, " n"], state: _Search) -> _Search:
+        """Fills the free slots with these atoms' penalties, ready for one of them to enter."""
+        free = state.active.signs == 0
+        return state._replace(
+            weights=jnp.where(free, take(self.penalty.l1, atoms)[None], state.weights),
+            ridges=jnp.where(free, at_slots(self.penalty.l2, atoms[:, None]).T, state.ridges),
+        )
+
+    def violates(self, state: _Search, atoms: Array, correlations: Array, noise: Array) -> Bool[Array, " n"]:
+        thresholds = state.thresholds(take(self.penalty.l1, atoms))
+        return self.sizes(correlations) - thresholds > noise + self.limits.tolerance / 4 * jnp.abs(thresholds)
+
+    def sizes(self, correlations: Array) -> Array:
+        return correlations if self.penalty.positive else jnp.abs(correlations)
 
 
-def _project(problem: Problem, penalty: Penalty, active: ActiveSet, atoms: Int[Array, " n"]) -> tuple[Array, Array]:
-    """The combination of the active atoms that is nearest to each of `atoms`, and its squared distance."""
-    overlaps = active.read(problem.gram_rows(atoms)) if problem.gram is None else active.read(problem.gram, atoms)
-    nearest = active.solve(overlaps)
-    ridge = at_slots(penalty.l2, atoms[:, None])[:, 0]
-    # Small pivots are raised, so that an atom in the span can enter and push another out. The gradient
-    # is exact, so the answer is too.
-    return nearest, jnp.maximum(1 + ridge - (nearest * overlaps).sum(0), epsilon(overlaps) ** 0.5)
-
-
-def _with_penalties_of(atoms: Int[Array, " n"], penalty: Penalty, state: _Search) -> _Search:
-    """Fills the free slots with these atoms' penalties, ready for one of them to enter."""
-    free = state.active.signs == 0
-    return state._replace(
-        thresholds=jnp.where(free, take(penalty.l1, atoms)[None], state.thresholds),
-        ridges=jnp.where(free, at_slots(penalty.l2, atoms[:, None]).T, state.ridges),
-    )
-
-
-def _step(problem: Problem, penalty: Penalty, signal_norms: Array, tolerance: Array, state: _Search) -> _Search:
-    active = state.active.refreshed()
-    correlations = problem.correlate(problem.residuals(active.values.T, active.indices.T))
-    violations = (correlations if penalty.positive else jnp.abs(correlations)) - penalty.l1
-    # An atom that is already in comes first only when its own gradient is the worst; then none enters.
-    chosen = argmax(violations)
-    correlation = take(correlations, chosen)
-    threshold = take(penalty.l1, chosen)
-    noise = epsilon(signal_norms) * (signal_norms + jnp.abs(active.values).sum(0))
-    violation = (correlation if penalty.positive else jnp.abs(correlation)) - threshold
-    violated = violation > noise + tolerance / 4 * threshold
-    outside = (jnp.where(active.indices == chosen[None], jnp.abs(active.signs), 0)).max(0) == 0
-    entering = state.running & state.at_minimum & violated & outside & ~active.full()
-
-    state = _with_penalties_of(chosen, penalty, state)
-    signs = jnp.where(entering, jnp.sign(correlation), 0)
-    active = active.admit(chosen, signs, *_project(problem, penalty, active, chosen))
-
-    gradient = state.ridges * active.values + active.signs * state.thresholds - active.read(correlations)
-    gradient = jnp.where(active.signs != 0, gradient, 0)
-    running = state.running & (violated | ((jnp.abs(gradient) - tolerance / 4 * state.thresholds).max(0) > noise))
-    if problem.start is not None:  # A start is always refitted, so that it follows even a small change of penalty.
-        running |= state.running & ~state.at_minimum
-    active, dropped = active.newton_step(jnp.where(running[None], gradient, 0))
-    return state._replace(active=active, at_minimum=~dropped, running=running, steps=state.steps + 1)
+def _highest(scores: Float[Array, "n atoms"], count: int) -> Int[Array, "n count"]:
+    return argmax(scores)[:, None] if count == 1 else top_positions(scores, count)

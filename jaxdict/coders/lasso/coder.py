@@ -57,7 +57,7 @@ class PenalisedCoder(Coder):
             peak = jnp.maximum(problem.norms.max(), jnp.finfo(problem.norms.dtype).tiny)
             problem = problem.with_norms(peak * penalty.group_norms(problem.norms[None] / peak)[0])
         options = Options(self.tolerance.astype(problem.scale.dtype), self.max_steps, self.positive)
-        values, optimal = solve_lasso(problem, penalty.for_problem(problem), options, jnp.ones_like(problem.finite))
+        values, optimal = solve_lasso(problem, penalty.for_problem(problem), options)
         return problem.codes(values, None, optimal)
 
     def tangent_rule(self) -> TangentRule:

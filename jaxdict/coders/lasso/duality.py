@@ -33,12 +33,15 @@ def duality_gap(
     return gap, total(abs_squared(residuals)) / 2 + l1_term + l2_term
 
 
-def certify(problem: Problem, penalty: Penalty, values: Array, condition: Array, tolerance: Array) -> Bool[Array, " n"]:
+def certify(
+    problem: Problem, penalty: Penalty, values: Array, condition: Array, tolerance: Array, data_eps: float
+) -> Bool[Array, " n"]:
     """Whether the residual shows a real lasso's code to be optimal. native/src/active_set.h has the same rules.
 
     The gap does that if the residual's rounding error is far below every penalty. Otherwise the support must be well
     conditioned, and the weakly penalised atoms outside it must meet their optimality conditions with room to spare.
-    `condition` is how far errors of 1 in the support's correlations can move the fit.
+    `condition` is how far errors of 1 in the support's correlations can move the fit. `data_eps` is the precision of the
+    caller's data, which may be narrower than `problem`.
     """
     residuals = problem.residuals(values)
     l1_norms = jnp.abs(values).sum(1)
@@ -51,7 +54,7 @@ def certify(problem: Problem, penalty: Penalty, values: Array, condition: Array,
 
     def by_conditions() -> Array:
         error = noise[:, 0] * condition
-        accurate = (error**2 <= tolerance * squared_norm(residuals)) | (error <= MAX_GROWTH * eps * signal_norms)
+        accurate = (error**2 <= tolerance * squared_norm(residuals)) | (error <= MAX_GROWTH * data_eps * signal_norms)
         accurate &= condition**2 * eps <= _MAX_CONDITION**2 * float(jnp.finfo(jnp.float32).eps)
         correlations = problem.correlate(residuals) - values * penalty.l2
         on_support = jnp.abs(correlations - jnp.sign(values) * penalty.l1) <= noise

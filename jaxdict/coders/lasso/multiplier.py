@@ -1,11 +1,14 @@
 """Finds the Lagrange multiplier under which a lasso's solution meets a constraint.
 
-The kernel holds a factorisation of the support, and so takes Newton steps: see native/src/multiplier.h.
+While the support stays the same, the code is linear in the multiplier. So the active set, which holds a factorisation,
+takes Newton steps, as native/src/multiplier.h does. The slower solvers take secant steps.
 """
 
+import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -14,6 +17,45 @@ from jaxtyping import Array, Bool, Float, Inexact, Int
 from ..._runtime.sharding import vary_like
 
 _MAX_ROUNDS = 60
+
+
+class PathPoint(NamedTuple):
+    """Figures of a lasso's solution, whose penalty is the multiplier times a weighted l1 norm."""
+
+    weighted_norm: Float[Array, " n"]
+    slope: Float[Array, " n"]  # How fast that falls as the multiplier rises.
+    residual_norm: Float[Array, " n"]
+    l1_norm: Float[Array, " n"]  # Without the weights.
+
+
+class Multiplier(eqx.Module):
+    """Newton's method, kept within a bracket. A subclass states the constraint. Every leaf has a row for each signal."""
+
+    bounds_residual: ClassVar[bool] = False
+    value: Float[Array, " n"]
+    lower: Float[Array, " n"]
+    upper: Float[Array, " n"]
+    met: Bool[Array, " n"]
+
+    def newton_step(self, point: PathPoint) -> tuple[Array, Array, Array]:
+        """Whether the constraint is met, whether the multiplier is too high, and the next one to try."""
+        raise NotImplementedError
+
+    def astype(self, dtype: Any) -> "Multiplier":
+        """The constraint itself keeps the data's precision."""
+        wider = {name: getattr(self, name).astype(dtype) for name in ("value", "lower", "upper")}
+        return dataclasses.replace(self, **wider)
+
+    def advanced(self, point: PathPoint, solved: Bool[Array, " n"]) -> tuple["Multiplier", Bool[Array, " n"]]:
+        """Takes a step for the signals whose lasso is `solved`. Also returns which moved."""
+        met, too_high, guess = self.newton_step(point)
+        missed = solved & ~met
+        lower = jnp.where(missed & ~too_high, self.value, self.lower)
+        upper = jnp.where(missed & too_high, self.value, self.upper)
+        guess = jnp.where((lower < guess) & (guess < upper), guess, (lower + upper) / 2)
+        moved = missed & (lower < guess) & (guess < upper)
+        value = jnp.where(moved, guess, self.value)
+        return dataclasses.replace(self, value=value, lower=lower, upper=upper, met=self.met | (solved & met)), moved
 
 
 class Trial(NamedTuple):

@@ -11,47 +11,53 @@ from ..._core.linalg import abs_squared
 from ..._runtime.chunks import redo_rows
 from ..least_squares.refinement import Objective, Options, group_size, refine
 from ..problem import Problem
-from .active_set_method import active_set_method
-from .duality import certify
 from .fista import fista
 from .penalty import Penalty
+from .stages import first_slots, solve_in_stages
 
-# Limits on the support: under the normal equations, and in the two rounds of QR.
-_QUICK_SLOTS = 256
+Solved = tuple[Inexact[Array, "n atoms"], Bool[Array, " n"]]
+
+# Limits on the support in the two rounds of QR.
 _FEW_SLOTS = 72
 _MAX_SLOTS = 512
 _FISTA_STEPS = 10_000  # Between those rounds. What takes longer is quicker by QR.
 
 
-def _quick_slots(dictionary: Array) -> int:
-    n_atoms, features = dictionary.shape
-    return min(n_atoms, features + 2, _QUICK_SLOTS)
-
-
 def lasso_bytes_per_signal(dictionary: Array) -> int:
-    return dictionary.dtype.itemsize * (8 * len(dictionary) + _quick_slots(dictionary) ** 2 // 8)
+    return dictionary.dtype.itemsize * (8 * len(dictionary) + 2 * dictionary.shape[1] + first_slots(dictionary) ** 2)
 
 
-def solve_lasso(
-    problem: Problem, penalty: Penalty, options: Options, wanted: Bool[Array, " n"]
-) -> tuple[Inexact[Array, "n atoms"], Bool[Array, " n"]]:
-    """The values, from `problem.start` if there is one, and which are optimal. Only the `wanted` rows are solved."""
+def _keeps_signs(problem: Problem, penalty: Penalty) -> bool:
+    """The direction of a group or a phase, unlike a sign, cannot be held fixed."""
+    return penalty.group_sums is None and not jnp.iscomplexobj(problem.signals)
+
+
+def solve_lasso(problem: Problem, penalty: Penalty, options: Options) -> Solved:
+    """The values, from `problem.start` if there is one, and which are optimal."""
+    everything = jnp.ones_like(problem.finite)
+    if not _keeps_signs(problem, penalty):
+        return solve_slowly(problem, penalty, options, everything)
+    values, optimal, _ = solve_in_stages(problem, penalty, options, everything)
+    values, redone = solve_slowly(problem.with_start(values), penalty, options, ~optimal)
+    return values, optimal | redone
+
+
+def solve_slowly(problem: Problem, penalty: Penalty, options: Options, wanted: Bool[Array, " n"]) -> Solved:
+    """The same for the `wanted` rows, by QR and FISTA, which need no normal equations. The others keep their start."""
     tolerance = jnp.asarray(options.tolerance)
-    n_atoms = len(problem.dictionary)
-    if penalty.group_sums is not None or jnp.iscomplexobj(problem.signals):
-        # The direction of a group or a phase, unlike a sign, cannot be held fixed.
+    n_atoms, features = problem.dictionary.shape
+    if not _keeps_signs(problem, penalty):
         return fista(problem, penalty, tolerance, options.max_steps, _useful_start(problem, penalty), wanted)
 
     def solve_by_qr(values: Array, optimal: Array, wanted: Array, slots: int) -> tuple[Array, Array, Array]:
         redo = functools.partial(_refine_rows, problem, penalty, options, values, slots)
         return redo_rows(redo, wanted, (values, optimal, wanted), group_size(problem, slots))
 
-    slots = _quick_slots(problem.dictionary)
-    values, condition = active_set_method(problem, penalty, slots, tolerance, options.max_steps, wanted)
-    optimal = certify(problem, penalty, values, condition, tolerance)
+    assert problem.start is not None
+    unsolved = problem.start, jnp.zeros_like(wanted), wanted
     if n_atoms <= _FEW_SLOTS:
-        return solve_by_qr(values, optimal, wanted & ~optimal, n_atoms)[:2]
-    values, optimal, out_of_slots = solve_by_qr(values, optimal, wanted & ~optimal, min(slots, _FEW_SLOTS))
+        return solve_by_qr(*unsolved, n_atoms)[:2]
+    values, optimal, out_of_slots = solve_by_qr(*unsolved, min(features + 2, _FEW_SLOTS))
     values, converged = fista(problem, penalty, tolerance, min(options.max_steps, _FISTA_STEPS), values, out_of_slots)
     optimal |= out_of_slots & converged
     return solve_by_qr(values, optimal, out_of_slots & ~converged, min(n_atoms, _MAX_SLOTS))[:2]

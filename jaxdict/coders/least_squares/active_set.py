@@ -3,6 +3,7 @@
 Signals are on the last axis here, so that sums over a few slots vectorise across them.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -10,6 +11,8 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from ..._core.linalg import gather, widen
+from ..._runtime.chunks import anywhere
+from ..._runtime.dispatch import by_platform
 
 
 class ActiveSet(NamedTuple):
@@ -43,16 +46,44 @@ class ActiveSet(NamedTuple):
         return gather(table.ravel(), rows[None] * table.shape[1] + self.indices)
 
     def solve(self, right: Float[Array, "slots n"]) -> Float[Array, "slots n"]:
-        def add(slot: Array, total: Array) -> Array:
-            return total + self.inverse[slot] * right[slot][None]
+        def add(first: Array, size: int, total: Array) -> Array:
+            for row in range(size):
+                total += _rows(self.inverse, first + row, 1)[0] * _rows(right, first + row, 1)
+            return total
 
-        # On a CPU, XLA runs this loop several times faster than the same sum as a product or a reduction.
-        return lax.fori_loop(0, len(right), add, jnp.zeros_like(right), unroll=5)
+        def product(on_cpu: bool) -> Array:
+            # On a CPU, XLA runs this loop several times faster than the same sum as a product or a reduction.
+            return self._over_rows(add, jnp.zeros_like(right)) if on_cpu else (self.inverse * right[:, None]).sum(0)
+
+        return by_platform(product)
 
     def refreshed(self) -> "ActiveSet":
         """Brings `inverse` up to date. Done any sooner, XLA would recompute the directions for each entry."""
-        inverse = (self.inverse + _outer(self.gained) - _outer(self.lost)) * _outer(jnp.abs(self.signs))
-        return self._replace(inverse=inverse, gained=jnp.zeros_like(self.gained), lost=jnp.zeros_like(self.lost))
+
+        def update(first: Array | int, size: int, inverse: Array) -> Array:
+            def outer(columns: Array) -> Array:
+                return _rows(columns, first, size)[:, None] * columns[None]
+
+            rows = (_rows(inverse, first, size) + outer(self.gained) - outer(self.lost)) * outer(jnp.abs(self.signs))
+            return lax.dynamic_update_slice_in_dim(inverse, rows, first, 0, allow_negative_indices=False)
+
+        def update_all(on_cpu: bool) -> Array:
+            return self._over_rows(update, self.inverse) if on_cpu else update(0, len(self.signs), self.inverse)
+
+        zeros = jnp.zeros_like(self.gained)
+        return self._replace(inverse=by_platform(update_all), gained=zeros, lost=zeros)
+
+    def _over_rows(self, visit: Callable[[Array, int, Array], Array], carry: Array) -> Array:
+        """Calls `visit(first row, rows, carry)` for blocks of the rows of `inverse`, as far as any is in use."""
+        slots = len(self.signs)
+        size = max(size for size in range(1, 9) if slots % size == 0)
+        ends = jnp.arange(1, slots + 1, dtype=self.signs.dtype)[:, None]
+        extent = jnp.where((self.signs != 0) | (self.lost != 0), ends, 0).max().astype(jnp.int32)
+        return lax.while_loop(
+            lambda state: anywhere(state[0] < extent),
+            lambda state: (state[0] + size, visit(state[0], size, state[1])),
+            (jnp.int32(0), carry),
+        )[1]
 
     def condition(self) -> Float[Array, " n"]:
         """About how far errors of 1 in the atoms' correlations move the fit: the root of the inverse's trace."""
@@ -74,26 +105,36 @@ class ActiveSet(NamedTuple):
 
     def newton_step(self, gradient: Float[Array, "slots n"]) -> tuple["ActiveSet", Bool[Array, " n"]]:
         """Goes to the minimum, or until a coefficient reaches zero. Also returns which signals dropped an atom."""
+        active, _, dropped = self.walk(-self.solve(gradient) - self.gained * (self.gained * gradient).sum(0)[None])
+        return active, dropped
 
-        def solve(right: Array) -> Array:
-            return self.solve(right) + self.gained * (self.gained * right).sum(0)[None]
-
-        direction = -solve(gradient)
+    def walk(self, direction: Float[Array, "slots n"]) -> tuple["ActiveSet", Array, Bool[Array, " n"]]:
+        """The same, given the way to the minimum. It also returns the way that is left, without the dropped atom."""
         reach = jnp.where(direction * self.signs < 0, jnp.maximum(-self.values / direction, 0), jnp.inf)
         reach = lax.optimization_barrier(reach)  # As in `argmax`.
-        step = jnp.minimum(reach.min(0), 1)
-        slot = _first(reach <= step[None])
-        column = solve(slot.astype(step.dtype))
-        pivots = (jnp.where(slot, column, 0)).sum(0)
-        return self._replace(
-            signs=jnp.where(slot, 0, self.signs),
-            values=jnp.where(slot, 0, self.values + step[None] * direction),
-            lost=jnp.where(pivots[None] > 0, column * lax.rsqrt(pivots)[None], 0),
-        ), pivots != 0
+        step = jnp.minimum(reach.min(0), 1)[None]
+        slots = jnp.arange(len(reach), dtype=reach.dtype)[:, None]
+        first = jnp.where(reach <= step, slots, len(reach)).min(0)[None]
+        dropped = first < len(reach)
+        position = jnp.where(dropped, first, 0).astype(jnp.int32)
+
+        def at_position(array: Array) -> Array:
+            positions = position if array.ndim == 2 else position[None]
+            return jnp.take_along_axis(array, positions, axis=0, mode="promise_in_bounds")
+
+        column = at_position(self.inverse)[0] + self.gained * at_position(self.gained)
+        pivots = at_position(column)
+        inverse_root = jnp.where(dropped & (pivots > 0), lax.rsqrt(pivots), 0)
+        lost = column * inverse_root
+        left = (1 - step) * (direction - lost * (at_position(direction) * inverse_root))
+        leaving = slots == first
+        values = jnp.where(leaving, 0, self.values + step * direction)
+        active = self._replace(signs=jnp.where(leaving, 0, self.signs), values=values, lost=lost)
+        return active, jnp.where(leaving, 0, left), dropped[0]
 
 
-def _outer(columns: Float[Array, "slots n"]) -> Float[Array, "slots slots n"]:
-    return columns[:, None] * columns[None]
+def _rows(array: Array, first: Array | int, size: int) -> Array:
+    return lax.dynamic_slice_in_dim(array, first, size, allow_negative_indices=False)
 
 
 def _first(flags: Bool[Array, "slots n"]) -> Bool[Array, "slots n"]:
