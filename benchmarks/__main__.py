@@ -6,7 +6,19 @@ import jax
 
 import jaxdict as jd
 
-from . import classification, coding, constrained, learning, memory, restoration, trained_denoiser, transforms, video
+from . import (
+    accelerator,
+    classification,
+    coding,
+    constrained,
+    learning,
+    memory,
+    restoration,
+    scripts,
+    trained_denoiser,
+    transforms,
+    video,
+)
 from .harness import CORES, Options
 
 BENCHMARKS = {
@@ -21,6 +33,8 @@ BENCHMARKS = {
         transforms,
         trained_denoiser,
         memory,
+        scripts,
+        accelerator,
     )
     for function in module.BENCHMARKS
 }
@@ -33,7 +47,7 @@ parser = argparse.ArgumentParser(
 parser.add_argument("names", nargs="+", choices=BENCHMARKS, metavar="name", help="benchmarks to run, of those below")
 parser.add_argument("--data", type=Path, help="the folder of data sets that docs/performance.md describes")
 parser.add_argument("--output", type=Path, default=Path("output"), help="where pictures go")
-parser.add_argument("--repeats", type=int, default=7, help="timed runs of each contender")
+parser.add_argument("--repeats", type=int, default=7, help="timed runs of each contender; a slow one gets three")
 parser.add_argument("--scale", type=float, default=1, help="multiplies the size of each workload")
 parser.add_argument("--skip", nargs="*", default=[], help="contenders to leave out, such as scikit-learn")
 arguments = parser.parse_args()

@@ -1,14 +1,18 @@
 """The speed of the coders."""
 
+import functools
 import importlib.util
 
 import jax
 import numpy as np
 from scipy.linalg import lapack
+from skimage import color
+from skimage import data as photographs
 
 import jaxdict as jd
 
 from . import data
+from .checks import references
 from .harness import CORES, Contender, ours, race, threaded
 
 CHECKED = 2048  # Answers are scored on this many signals, which is all that slow peers get.
@@ -18,7 +22,7 @@ def _head(codes):
     return np.asarray(jax.tree.map(lambda leaf: leaf[:CHECKED], codes).dense())
 
 
-def _torch_omp(D, X, sparsity):
+def gpu_omp(D, X, sparsity):
     """It has the same device as JAX, and like us it starts and ends on the host."""
     import torch
     from orthogonal_matching_pursuit_gpu import run_omp
@@ -47,10 +51,10 @@ def _race_omp(options, D, X, sparsity, order_recursive=False, slow_peers=True):
         *ours(lambda: jd.encode(jd.OMP(sparsity, order_recursive=order_recursive), D, X), lambda c: score(_head(c))),
     ]
     if importlib.util.find_spec("orthogonal_matching_pursuit_gpu") and not order_recursive:
-        run = threaded(lambda: _torch_omp(D, X, sparsity))
+        run = threaded(lambda: gpu_omp(D, X, sparsity))
         contenders.append(Contender("orthogonal-matching-pursuit-gpu", run, lambda Z: score(Z[:CHECKED])))
-    peers = {"scikit-learn": sparse_encode, "dictlearn": dictlearn.sparse_encode} if slow_peers else {}
-    for name, encode in peers.items():
+    peers = {"scikit-learn": functools.partial(sparse_encode, n_jobs=CORES), "dictlearn": dictlearn.sparse_encode}
+    for name, encode in peers.items() if slow_peers else ():
         run = threaded(lambda encode=encode: encode(few, D, algorithm="omp", n_nonzero_coefs=sparsity))
         contenders.append(Contender(name, run, score, len(few) / len(X)))
     # SPAMS's OMP is the order-recursive form, which fits a few per cent better than the plain one.
@@ -59,7 +63,7 @@ def _race_omp(options, D, X, sparsity, order_recursive=False, slow_peers=True):
 
 
 def omp(options):
-    """OMP on 102,400 patches, 256 atoms, 8 non-zeros."""
+    """Plain OMP on 102,400 patches, 256 atoms, 8 non-zeros. SPAMS has only the order-recursive form."""
     _race_omp(options, data.patch_dictionary(options), data.patches(options, options.size(102400)), 8)
 
 
@@ -69,14 +73,15 @@ def omp_recursive(options):
 
 
 def omp_gaussian(options):
-    """OMP on 5,120 Gaussian signals of 256 features, 1,024 atoms, 32 non-zeros."""
-    _race_omp(options, data.unit(data.gaussian(0, 1024, 256)), data.gaussian(1, options.size(5120), 256), 32)
+    """Order-recursive OMP on 5,120 Gaussian signals of 256 features, 1,024 atoms, 32 non-zeros."""
+    D, X = data.unit(data.gaussian(0, 1024, 256)), data.gaussian(1, options.size(5120), 256)
+    _race_omp(options, D, X, 32, order_recursive=True, slow_peers=False)
 
 
 def omp_large(options):
-    """OMP on 4,096 Gaussian signals of 768 features, 4,096 atoms, 32 non-zeros."""
+    """Order-recursive OMP on 4,096 Gaussian signals of 768 features, 4,096 atoms, 32 non-zeros."""
     D, X = data.unit(data.gaussian(0, 4096, 768)), data.gaussian(1, options.size(4096), 768)
-    _race_omp(options, D, X, 32, slow_peers=False)
+    _race_omp(options, D, X, 32, order_recursive=True, slow_peers=False)
 
 
 def omp_early_stop(options):
@@ -92,33 +97,55 @@ def omp_early_stop(options):
     race(options, contenders, "non-zeros", lambda score, peer: abs(score - peer) < 0.1, len(X))
 
 
-def lasso(options):
-    """The lasso on 20,480 patches, 256 atoms, l1 = 0.15."""
+def _race_lasso(options, D, X, l1, positive=False, spams_dtype="f", slow_peers=False):
     import spams
     from sklearn.decomposition import sparse_encode
 
-    D, X = data.patch_dictionary(options), data.patches(options, options.size(20480))
     few = X[:CHECKED].astype(float)
 
     def score(Z):
+        assert not positive or Z.min() >= 0
         residuals = few - Z.astype(float) @ D
-        dual = residuals * np.minimum(1, 0.15 / np.abs(residuals @ D.T).max(1, keepdims=True))
-        primal = 0.5 * np.sum(residuals**2, 1) + 0.15 * np.abs(Z).sum(1, dtype=float)
-        return np.mean(1 - np.sum(dual * few - 0.5 * dual**2, 1) / primal)
+        return np.mean(0.5 * np.sum(residuals**2, 1) + l1 * np.abs(Z).sum(1, dtype=float))
 
-    def run_sklearn():
-        return sparse_encode(X[:CHECKED], D, algorithm="lasso_lars", alpha=0.15)
-
+    arguments = X.astype(spams_dtype).T, D.astype(spams_dtype).T
+    run_spams = functools.partial(spams.lasso, *arguments, lambda1=l1, pos=positive, numThreads=CORES)
     contenders = [
-        Contender(
-            "SPAMS",
-            lambda: spams.lasso(X.T, D.T, lambda1=0.15, numThreads=CORES),
-            lambda Z: score(Z[:, :CHECKED].T.toarray()),
-        ),
-        *ours(lambda: jd.encode(jd.Lasso(0.15), D, X), lambda codes: score(_head(codes))),
-        Contender("scikit-learn", threaded(run_sklearn), score, len(few) / len(X)),
+        Contender("SPAMS", run_spams, lambda Z: score(Z[:, :CHECKED].T.toarray())),
+        *ours(lambda: jd.encode(jd.Lasso(l1, positive=positive), D, X), lambda codes: score(_head(codes))),
     ]
-    race(options, contenders, "mean relative gap", lambda score, _: score <= 1e-5, len(X), len(X) * D.size)
+    if slow_peers:
+        run = functools.partial(sparse_encode, X[:CHECKED], D, algorithm="lasso_lars", alpha=l1, n_jobs=CORES)
+        contenders.append(Contender("scikit-learn", run, score, len(few) / len(X)))
+    race(options, contenders, "objective", lambda score, peer: score <= peer * (1 + 1e-5), len(X), len(X) * D.size)
+
+
+def lasso(options):
+    """The lasso on 20,480 patches, 256 atoms, l1 = 0.15."""
+    D, X = data.patch_dictionary(options), data.patches(options, options.size(20480))
+    _race_lasso(options, D, X, 0.15, slow_peers=True)
+    gaps = references.relative_gaps(D, X[:CHECKED], _head(jd.encode(jd.Lasso(0.15), D, X)), 0.15)
+    print(f"\nOur mean relative duality gap is {gaps.mean():.1e}.")
+
+
+def lasso_large(options):
+    """The lasso on 2,048 Gaussian signals of 768 features, 2,048 atoms, about 40 non-zeros."""
+    _race_lasso(options, data.unit(data.gaussian(0, 2048, 768)), data.gaussian(1, options.size(2048), 768), 2.2)
+
+
+def lasso_spectra(options):
+    """The non-negative lasso on 4,096 mixtures over 498 spectra, l1 = 0.01. SPAMS needs float64 for it."""
+    _race_lasso(options, *data.spectra(options, options.size(4096)), 0.01, positive=True, spams_dtype="d")
+
+
+def stains(options):
+    """The non-negative lasso on the optical densities of a million pixels, over two stains and over three."""
+    pixels = photographs.immunohistochemistry().reshape(-1, 3)
+    pixels = pixels[np.random.default_rng(0).integers(len(pixels), size=options.size(1_000_000))]
+    densities = -np.log((pixels.astype(np.float32) + 1) / 256)
+    for atoms in (color.rgb_from_hed[[0, 2]], color.rgb_from_hed):
+        _race_lasso(options, data.unit(atoms).astype(np.float32), densities, 0.02, positive=True)
+        print()
 
 
 def _bayes_in_numpy(D, x, noise_std, steps, fixed_point):
@@ -162,4 +189,16 @@ def bayes_em(options):
     _race_bayes(options, jd.EM())
 
 
-BENCHMARKS = [omp, omp_recursive, omp_gaussian, omp_large, omp_early_stop, lasso, bayes, bayes_em]
+BENCHMARKS = [
+    omp,
+    omp_recursive,
+    omp_gaussian,
+    omp_large,
+    omp_early_stop,
+    lasso,
+    lasso_large,
+    lasso_spectra,
+    stains,
+    bayes,
+    bayes_em,
+]

@@ -13,20 +13,13 @@ import jaxdict as jd
 from . import data
 from .harness import CORES, Contender, ours, print_table, race, timed
 
-NOISE_STD = 0.005
-WHOLE_LIBRARY = "usgs_library, all signals"  # Too slow for pure JAX.
-
 
 def _problems(options, share=1):
     """By name: a dictionary, signals, a penalty, a bound on the residual, and the dtype that SPAMS needs."""
     yield "patches", data.patch_dictionary(options), data.patches(options, options.size(20480 * share)), 0.15, 0.4, "f"
-    library = np.load(options.file("usgs_library.npz"))["spectra"].astype(np.float32)
-    count, rng = options.size(4096 * share), np.random.default_rng(0)
-    materials = library[rng.random((count, len(library))).argsort(1)[:, :4]]
-    mixtures = np.einsum("nk,nkf->nf", rng.dirichlet(np.ones(4), count), materials)
-    X = (mixtures + NOISE_STD * rng.normal(size=mixtures.shape)).astype(np.float32)
-    for name, signals in {WHOLE_LIBRARY: X, "usgs_library, 16 signals": X[:16]}.items():
-        yield name, library, signals, 0.01, 1.1 * NOISE_STD * X.shape[1] ** 0.5, "d"
+    library, X = data.spectra(options, options.size(4096 * share))
+    for name, signals in {"usgs_library": X, "usgs_library, 16 signals": X[:16]}.items():
+        yield name, library, signals, 0.01, 1.1 * data.SPECTRAL_NOISE * X.shape[1] ** 0.5, "d"
 
 
 def _race(options, title, run_spams, coder, D, X, objective, score_name):
@@ -36,8 +29,6 @@ def _race(options, title, run_spams, coder, D, X, objective, score_name):
         Contender("SPAMS", run_spams, lambda Z: objective(Z.T.toarray().astype(float))),
         *ours(lambda: jd.encode(coder, D, X), lambda codes: objective(np.asarray(codes, float))),
     ]
-    if title.startswith(WHOLE_LIBRARY):
-        contenders = [contender for contender in contenders if contender.name != "pure JAX"]
     race(options, contenders, score_name, lambda score, peer: score <= peer * (1 + 1e-4) < np.inf, len(X))
     print()
 

@@ -7,6 +7,8 @@ from skimage import data as photographs
 
 from .harness import CORES
 
+SPECTRAL_NOISE = 0.005
+
 
 def read_images(folder):
     return [iio.imread(path).astype(np.float32) for path in sorted(folder.glob("*.png"))]
@@ -46,6 +48,15 @@ def patch_dictionary(options):
     X = patches(options, 51200, seed=1)
     D = spams.trainDL(X.T, D=X[:256].T, lambda1=0.15, iter=100, batchsize=512, numThreads=CORES, verbose=False)
     return np.ascontiguousarray(D.T)
+
+
+def spectra(options, count):
+    """A library of nearly parallel spectra, and noisy mixtures of four of them."""
+    library = np.load(options.file("usgs_library.npz"))["spectra"].astype(np.float32)
+    rng = np.random.default_rng(0)
+    materials = library[rng.random((count, len(library))).argsort(1)[:, :4]]
+    mixtures = np.einsum("nk,nkf->nf", rng.dirichlet(np.ones(4), count), materials)
+    return library, (mixtures + SPECTRAL_NOISE * rng.normal(size=mixtures.shape)).astype(np.float32)
 
 
 def gaussian(seed, *shape):

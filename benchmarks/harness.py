@@ -1,6 +1,7 @@
 """Times contenders in turns, and checks each one's answer before trusting its time."""
 
 import dataclasses
+import itertools
 import os
 import re
 import statistics
@@ -79,7 +80,7 @@ def resident_megabytes(field="VmHWM"):
 
 
 def print_table(header, rows):
-    for cells in (header, ["---"] * len(header), *rows):
+    for cells in itertools.chain([header, ["---"] * len(header)], rows):
         print("| " + " | ".join(map(str, cells)) + " |", flush=True)
 
 
@@ -105,7 +106,7 @@ def race(options, contenders, score_name, acceptable, items=None, floor=None):
     for _ in range(options.repeats):
         rates.append(product_rate())
         for contender, record in zip(contenders, times, strict=True):
-            if sum(record) < 10:
+            if len(record) < 3 or sum(record) < 10:
                 record.append(timed(contender.run)[0])
     medians = [statistics.median(record) / c.share for c, record in zip(contenders, times, strict=True)]
     print_table(

@@ -1,4 +1,4 @@
-"""The cost of `grad`, the gain from `vmap`, and the time of a first call."""
+"""The cost of `grad`, and the gain from `vmap`."""
 
 import functools
 
@@ -50,20 +50,4 @@ def many_dictionaries(options):
         print()
 
 
-def first_call(options):
-    """Seconds that a first `fit` takes over a warm one. The coders' own first calls are in their tables."""
-    X, rows = data.patches(options, 4096), []
-    learners = {
-        "OMP, K-SVD": (jd.Alternating(jd.OMP(8), jd.KSVD()), None),
-        "OMP, MOD": (jd.Alternating(jd.OMP(8), jd.MOD()), None),
-        "Lasso, BlockDescent": (jd.Alternating(jd.Lasso(0.15), jd.BlockDescent()), 512),
-        "SparseBayes, K-SVD": (jd.Alternating(jd.SparseBayes(0.02, steps=10), jd.KSVD()), 128),
-    }
-    for name, (learner, size) in learners.items():
-        jax.clear_caches()
-        run = functools.partial(jd.fit, learner, learner.init(X[:256]), X, key=KEY, steps=2, batch_size=size)
-        rows.append([name, *(f"{timed(path.run)[0] - timed(path.run)[0]:.1f}" for path in ours(run, None))])
-    print_table(["", *(path.name for path in ours(None, None))], rows)
-
-
-BENCHMARKS = [gradient, many_dictionaries, first_call]
+BENCHMARKS = [gradient, many_dictionaries]

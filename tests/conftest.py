@@ -18,6 +18,16 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _share_compiled_code(tmp_path_factory, worker_id):
+    """Among the files and the workers of one run."""
+    folder = tmp_path_factory.getbasetemp()
+    jax.config.update(
+        "jax_compilation_cache_dir", str((folder if worker_id == "master" else folder.parent) / "compiled")
+    )
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:

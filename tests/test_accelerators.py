@@ -1,5 +1,9 @@
-"""Every public function lowers for GPUs and TPUs, at full precision and without calls to the host."""
+"""Every public function lowers for GPUs and TPUs, at full precision and without calls to the host.
 
+The branches that only they take are also run, on the CPU.
+"""
+
+import contextlib
 import re
 
 import jax
@@ -10,7 +14,9 @@ import pytest
 from helpers import KEY, close, normal, planted, quick, random_mask, slow
 
 import jaxdict as jd
-from jaxdict._runtime import dispatch
+from benchmarks.checks import CHECKS
+from jaxdict._runtime import host
+from jaxdict._runtime.sharding import Shards
 
 D, _, X = planted(0)
 MASK, LABELS, SENSING = random_mask(0, X.shape), np.arange(len(X)) % 3, normal(0, 8, 16)
@@ -78,13 +84,27 @@ OTHERS = {
 }
 
 
-def check_lowering(function):
+def windowed_scatters(operation):
+    """Where more than one entry is written for an index. A TPU runs that as a serial loop."""
+    if operation.name == "stablehlo.scatter":
+        window = re.search(r"update_window_dims = \[(.*?)]", str(operation.attributes["scatter_dimension_numbers"]))
+        if window and any(operation.operands[-1].type.shape[int(axis)] > 1 for axis in window[1].split(",")):
+            yield operation.location
+    for region in operation.regions:
+        for block in region:
+            for inner in block:
+                yield from windowed_scatters(inner.operation)
+
+
+def check_lowering(function, D=D, X=X):
     traced = jax.jit(function).trace(D, X)
     for platform in ("cuda", "tpu"):
         text = traced.lower(lowering_platforms=(platform,)).as_text()
         products = [line for line in text.splitlines() if re.search(r"stablehlo\.(dot|convolution)", line)]
         assert products and not [product for product in products if product.count("HIGHEST") != 2]
         assert not re.search(r"callback|jaxdict_\w+\(|lapack|stablehlo\.(send|recv|outfeed)", text)
+    assert not re.search(r"bitcast_convert.*[fi]64>", text)
+    assert not list(windowed_scatters(traced.lower(lowering_platforms=("tpu",)).compiler_ir().operation))
 
 
 @pytest.mark.parametrize("name", quick(DIFFERENTIABLE, "omp", "lasso", "bayes", "fddl"))
@@ -125,12 +145,85 @@ def test_accelerators_take_large_batches_whole():
     assert "100000x256xf32" in gpu and "100000x256xf32" not in cpu
 
 
-@pytest.mark.parametrize("name", ["omp", slow("lasso"), "posterior", slow("ksvd")])
-def test_the_accelerators_branches_give_the_same_results(name, monkeypatch):
-    function = (DIFFERENTIABLE | OTHERS)[name]
-    expected = function(D, X)
-    monkeypatch.setattr(dispatch.lax, "platform_dependent", lambda *operands, default, **_: default(*operands))
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["omp", "simplex", "block-descent", "mod"])
+def test_many_atoms_and_signals(name):
+    """They take other branches: sparse products, and the later stages of the lasso."""
+    function = {"simplex": coded(jd.Simplex()), "mod": learned(jd.MOD())}.get(name, DIFFERENTIABLE[name])
+    check_lowering(jax.grad(lambda D, X: function(D, X).sum(), (0, 1)), normal(0, 600, 16), normal(1, 64, 16))
+
+
+def test_no_loop_over_the_atoms_waits_for_the_data():
+    """On a GPU, each test of such a loop, and each branch, is a round trip to the host."""
+
+    def control_flow(rule):
+        codes = jd.encode(OMP, D, X, MASK)
+        scalars = jnp.int32(len(X)), jnp.float32(1), jnp.float32(1)
+        batch = jd.CodedBatch(codes, X - codes.decode(D), MASK, *scalars, Shards(), jnp.zeros(len(D)))
+        traced = jax.jit(type(rule).update).trace(rule, rule.init(D), D, batch)
+        text = traced.lower(lowering_platforms=("cuda",)).as_text()
+        return text.count("stablehlo.while"), len(re.findall(r'stablehlo.case"\(%(?!c)', text))
+
+    # Each of these loops is a `scan`: over the atoms, and within that, over the rounds of an exact fit.
+    assert control_flow(jd.KSVD()) == control_flow(jd.BlockDescent()) == (1, 0)
+    assert control_flow(jd.KSVD(exact=True)) == (2, 0)
+
+
+@contextlib.contextmanager
+def pretending(platform):
+    """The CPU takes the branches of this platform, and treats its own memory as an accelerator's."""
+
+    def choose(*operands, default, **branches):
+        return branches.get(platform, default)(*operands)
+
+    with pytest.MonkeyPatch.context() as patch, jd.native.disabled():
+        patch.setattr(jax.lax, "platform_dependent", choose)
+        patch.setattr(jax, "default_backend", lambda: platform)
+        patch.setattr(host, "_is_movable", lambda array: array.nbytes <= 1024)
+        jax.clear_caches()
+        yield
     jax.clear_caches()
+
+
+@pytest.mark.parametrize("name", quick(CHECKS, "OMP", "KSVD"))
+@pytest.mark.optimised
+def test_the_accelerators_branches_match_float64(name, usual_promotion):
+    check, limit = CHECKS[name]
+    with pretending("gpu" if "parallel" in name else "tpu"):
+        assert check() <= limit
+
+
+@pytest.mark.parametrize("name", ["omp", slow("group-lasso"), slow("mod"), slow("posterior")])
+def test_the_accelerators_branches_give_the_same_derivatives(name):
+    atoms = normal(0, 120, 16) if name in ("omp", "mod") else D
+    function = jax.value_and_grad(lambda D, X: jnp.sum(DIFFERENTIABLE[name](D, X) ** 3), (0, 1))
+    expected = function(atoms, X)
+    with pretending("tpu"):
+        for found, wanted in zip(*map(jax.tree.leaves, (function(atoms, X), expected)), strict=True):
+            close(np.ravel(found), np.ravel(wanted), 2e-3)
+
+
+def test_large_arrays_stay_on_an_accelerator():
+    signals = jnp.asarray(normal(0, 300, 16))
+    learner = jd.Alternating(jd.MatchingPursuit(2), jd.MOD(), upkeep=None)
+
+    def results():
+        codes = jd.encode(learner.coder, D, signals)
+        fitted = [jd.fit(learner, learner.init(D), signals, key=KEY, steps=2, batch_size=size) for size in (None, 100)]
+        error = jd.metrics.relative_error(signals, codes.decode(D))
+        return codes.dense(), codes[7:].nonzeros(), error, *(state.dictionary for state, _ in fitted)
+
+    expected = results()
+    with pretending("gpu"):
+        for found, wanted in zip(results(), expected, strict=True):
+            close(found, wanted, 1e-3)
+
+
+@pytest.mark.parametrize("name", ["matching-pursuit", slow("omp"), slow("basis-pursuit")])
+def test_an_export_takes_any_number_of_signals(name):
+    function = jax.jit(DIFFERENTIABLE[name])
+    signals = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 16"), np.float32)
     with jd.native.disabled():
-        close(function(D, X), expected, 1e-3)
-    jax.clear_caches()
+        exported = jax.export.export(function)(D, signals)
+    for count in (1, 300):
+        close(exported.call(D, normal(0, count, 16)), function(D, normal(0, count, 16)), 1e-3)

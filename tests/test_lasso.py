@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from helpers import KEY, close, normal, planted, random_mask, unit
-from references import relative_gaps
+from references import lasso, relative_gaps
 from sklearn.linear_model import ElasticNet, MultiTaskLasso
 
 import jaxdict as jd
@@ -132,3 +132,25 @@ def test_the_learning_loss_is_the_coders_objective(coder, size):
     _, history = jd.fit(learner, learner.init(D), X, key=KEY, steps=4)
     close(history.loss[0], (0.5 * np.sum((X - Z @ D) ** 2) + 0.1 * size(Z) + 0.1 * np.sum(Z**2)) / len(X))
     assert history.loss[-1] < history.loss[0]
+
+
+@pytest.mark.parametrize("positive", [False, True])
+@pytest.mark.parametrize("n_atoms", [1, 2, 3, 4])
+def test_a_few_atoms(kernels, n_atoms, positive):
+    """The kernel tries every pattern of signs, unless the atoms are nearly dependent."""
+    spread = normal(n_atoms, n_atoms, 5) * np.float32([[1], [30], [0.1], [2]])[:n_atoms]
+    X = normal(0, 150, 5)
+    X[7], X[9], X[11] = 0, spread[0], np.nan
+    weights = abs(normal(1, len(X), n_atoms))
+    for D in (spread, 1 + spread / 300, np.vstack([spread[:1], spread[:-1]])):
+        for l1, l2 in [(weights / 3, 0.0), (weights * 0, 0.0), (weights, 0.5)]:
+            codes = jd.encode(jd.Lasso(l1, l2, positive), D, X)
+            assert np.flatnonzero(codes.status).tolist() == [11] and not np.any(codes[11].values)
+            for x, z, weight in zip(
+                *(np.delete(np.asarray(a, float), 11, 0)[::3] for a in (X, codes, l1)), strict=True
+            ):
+                found, least = (
+                    np.sum((x - c @ D) ** 2) / 2 + weight @ abs(c) + l2 / 2 * c @ c
+                    for c in (z, lasso(D, x, weight, l2, positive))
+                )
+                assert found <= least * (1 + 1e-5) + 1e-10 and (z.min() >= 0 or not positive)

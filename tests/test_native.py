@@ -77,6 +77,7 @@ def test_hostile_values_stay_in_bounds(atoms, features, count, masked):
             calls.bayes(D, X, mask, noise, setting, setting, setting, None, steps=3, rule=1)
             for noise in (None, setting)
         ]
+        fitted.append(calls.solve_on_support(D, X @ D.T, setting, X @ D.T > 0, mask))
         swept = calls.atom_sweep(D, D @ D.T, D[::-1], setting, positive=False)
         return (
             jnp.stack(found),

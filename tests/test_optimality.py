@@ -285,3 +285,25 @@ def test_supports_that_outgrow_each_stage_of_pure_jax(path, l1, l2):
     best = np.array([references.lasso(D, x, l1, l2) for x in X])
     found, least = (misfits(D, X, C, 1) + np.sum(l1 * abs(C) + l2 / 2 * C**2, 1) for C in (Z, best))
     assert ok.all() and np.count_nonzero(Z, axis=1).min() > 72 and np.all(found <= least * (1 + 1e-5) + 1e-8)
+
+
+@pytest.mark.slow
+@pytest.mark.optimised
+@pytest.mark.parametrize("kind", ["lasso", "simplex", "basis pursuit"])
+def test_many_signals_in_pure_jax_have_the_kernels_answers(kernels, kind):
+    """Only this many go through all the stages of the active set. The tests above check the kernels."""
+    for name in ("gaussian", "exact", "atom norms", "spectra", "far offset"):
+        D, X = problems(10)[name]
+        X, seen = np.tile(X, (2, 1)), np.tile(MASK if kind == "simplex" else WHOLE, (2, 1))
+        mask = seen if kind == "simplex" else None
+        for size in np.linalg.norm(X, axis=1).min() * np.array([0.01] if kind == "simplex" else [0, 0.01]):
+            coder = {"simplex": jd.Simplex(), "basis pursuit": jd.BasisPursuit(size)}.get(kind, jd.Lasso(size / 9))
+            best, known = solved(coder, D, X, mask)
+            with jd.native.disabled():
+                Z, ok = solved(coder, D, X, mask)
+            assert ok[known].all(), (name, size)
+            found, least = (misfits(D, X, C, seen) + abs(C).sum(1) * getattr(coder, "l1", 0) for C in (Z, best))
+            if kind == "basis pursuit":
+                assert np.all((abs(Z).sum(1) <= abs(best).sum(1) * 1.01)[known]), (name, size)
+                least = size**2 / 2
+            assert np.all((found <= least * (1 + 1e-3) + rounding(D, X, Z, seen))[known]), (name, size)

@@ -164,7 +164,7 @@ def as_key(key: Any) -> PRNGKeyArray:
     raise ValueError(f"key must be one JAX random key, such as jax.random.key(0), got {key!r}")
 
 
-def require_finite(name: str, array: Array, advice: str = "") -> None:
+def require_finite(name: str, array: Array | np.ndarray, advice: str = "") -> None:
     """Checks values where they can be seen, which is outside compiled code."""
     if is_visible(array) and not (finite := np.isfinite(np.asarray(array))).all():
         count = np.count_nonzero(~finite)

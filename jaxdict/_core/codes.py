@@ -18,10 +18,11 @@ from jaxtyping import Array, Inexact, Int
 from .._runtime.blocks import Blocks, by_rows, rows_in_cache
 from .._runtime.chunks import chunk_entries, map_chunks
 from .._runtime.host import is_eager, namespace, on_host, to_device, to_host
+from .._runtime.indexing import gather
 from .._runtime.memory import require_room
 from .._runtime.sharding import Layout, Shards
 from .checks import Data, as_matrix, is_traced, working_dtype
-from .linalg import gather, matmul
+from .linalg import matmul
 
 
 class Status(enum.IntEnum):
@@ -172,9 +173,13 @@ def _spread(codes: Codes) -> Array:
     return scatter(codes.values, codes.indices, codes.n_atoms)
 
 
+def _combined(dictionary: Array, codes: Codes) -> Array:
+    return combine(codes.values, codes.indices, dictionary)
+
+
 _dense = by_rows(_spread, 0, lambda codes: Blocks(rows_in_cache(codes.n_atoms), **_TOO_DENSE))  # type: ignore[arg-type]
 _decode = by_rows(
-    lambda dictionary, codes: combine(codes.values, codes.indices, dictionary),
+    _combined,
     1,
     lambda dictionary, codes: Blocks(max(rows_in_cache(dictionary.shape[1] + codes.values.shape[-1]), 256)),
 )
@@ -212,7 +217,7 @@ def sum_by_atom(codes: Codes, amounts: Array) -> Array:
 def coefficients_of(codes: Codes, atoms: Int[Array, " few"]) -> Inexact[Array, "n few"]:
     """Some columns of the dense codes."""
     if codes.indices is None:
-        return codes.values[:, atoms]
+        return at_slots(codes.values, jnp.broadcast_to(atoms[None], (len(codes.values), len(atoms))))
     matches = codes.indices[:, :, None] == atoms.astype(codes.indices.dtype)[None, None]
     return jnp.where(matches, codes.values[:, :, None], 0).sum(1)
 
@@ -274,19 +279,22 @@ def combine(values: Array, indices: Array | None, dictionary: Array) -> Array:
         return matmul(values, dictionary)
     *leading, slots = values.shape
     n_atoms, features = dictionary.shape
-    # A matrix product does about 6 multiplications in the time that a gather adds one number.
-    through_dense = n_atoms <= 6 * slots
 
-    @jax.checkpoint
-    def decode(values: Array, indices: Array) -> Array:
-        if through_dense:
-            return matmul(scatter(values, indices, n_atoms), dictionary)
+    def decode(through_dense: bool) -> Array:
+        @jax.checkpoint
+        def decode_chunk(values: Array, indices: Array) -> Array:
+            if through_dense:
+                return matmul(scatter(values, indices, n_atoms), dictionary)
 
-        def term(slot: Array | int) -> Array:
-            return values.T[slot][:, None] * gather(dictionary, indices.T[slot])
+            def term(slot: Array | int) -> Array:
+                return values.T[slot][:, None] * gather(dictionary, indices.T[slot])
 
-        return lax.fori_loop(1, slots, lambda slot, total: total + term(slot), term(0), unroll=20)
+            return lax.fori_loop(1, slots, lambda slot, total: total + term(slot), term(0), unroll=20)
 
-    rows = (array.reshape(math.prod(leading), slots) for array in (values, indices))
-    size = max(chunk_entries() // (n_atoms if through_dense else features), 1)
-    return map_chunks(decode, *rows, size=size, differentiable=True).reshape(*leading, features)
+        rows = (array.reshape(math.prod(leading), slots) for array in (values, indices))
+        size = max(chunk_entries() // (n_atoms if through_dense else features), 1)
+        return map_chunks(decode_chunk, *rows, size=size, differentiable=True).reshape(*leading, features)
+
+    if n_atoms <= 6 * slots:  # A matrix product does about 6 multiplications in the time that a gather adds one number.
+        return decode(through_dense=True)
+    return lax.platform_dependent(tpu=lambda: decode(through_dense=True), default=lambda: decode(through_dense=False))

@@ -13,9 +13,10 @@ from jaxtyping import Array, Int
 from numpy.lib.stride_tricks import sliding_window_view
 
 from .._runtime.host import namespace
+from .._runtime.indexing import gather
 from .._runtime.memory import require_indexable
 from .checks import as_shape, is_sequence
-from .linalg import gather, matmul
+from .linalg import matmul
 
 Shape = tuple[int, ...]
 

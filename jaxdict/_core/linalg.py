@@ -116,11 +116,6 @@ def square_repeatedly(
     return lax.scan(square, matrix, length=times)
 
 
-def gather(table: Array, indices: Int[Array, "..."]) -> Array:
-    """`table[indices]`, for indices known to be in range. The checks would keep it from vectorising."""
-    return table.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
-
-
 def take(rows: Inexact[Array, "n k"], columns: Int[Array, " n"]) -> Inexact[Array, " n"]:
     """One entry of each row."""
     return jnp.take_along_axis(rows, columns[:, None], axis=1, mode="promise_in_bounds")[:, 0]

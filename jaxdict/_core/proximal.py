@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Inexact
@@ -18,6 +19,7 @@ def soft_threshold(values: Array, thresholds: Array) -> Array:
     return times(values, divide_or_zero(jnp.maximum(magnitudes - thresholds, 0), magnitudes))
 
 
+@jax.jit
 def lipschitz_bound(rows: Inexact[Array, "n features"]) -> Float[Array, ""]:
     """An upper bound on the eigenvalues of the rows' Gram matrix: its Schatten 64-norm."""
     wide = rows if len(rows) < rows.shape[1] else adjoint(rows)

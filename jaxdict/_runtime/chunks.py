@@ -8,10 +8,13 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool
 
+from .indexing import gather, put_rows
+
 Result = TypeVar("Result")
 
 CPU_BYTES = 16 << 20  # About a last-level cache.
 ACCELERATOR_BYTES = 1 << 30  # Enough rows to fill a GPU.
+_EXPORTED_ROWS = 256
 
 
 def chunk_size(bytes_per_row: int, on_cpu: bool) -> int:
@@ -28,7 +31,7 @@ def chunk_entries() -> int:
 
 
 def _count(rows: Any) -> int:
-    return len(jax.tree.leaves(rows)[0])
+    return jax.tree.leaves(rows)[0].shape[0]
 
 
 def _even_split(count: int, limit: int) -> tuple[int, int]:
@@ -55,6 +58,8 @@ def map_chunks(function: Callable[..., Result], *rows: Any, size: int, different
     size of the whole.
     """
     count = _count(rows)
+    if jax.export.is_symbolic_dim(count):
+        return _map_any_count(function, rows, min(size, _EXPORTED_ROWS))
     if count <= size:
         return function(*rows)
     if differentiable:
@@ -73,6 +78,15 @@ def map_chunks(function: Callable[..., Result], *rows: Any, size: int, different
     # The first chunk's value is never used, so the compiler drops it.
     blank = jax.tree.map(lambda leaf: jnp.zeros_like(leaf, shape=(count, *leaf.shape[1:])), apply(0))
     return lax.fori_loop(0, chunks, fill, blank)
+
+
+def _map_any_count(function: Callable[..., Result], rows: tuple, size: int) -> Result:
+    """For an export whose number of rows is symbolic. Each chunk has a known size, and the last row pads the last."""
+    count = _count(rows)
+    chunks = (count + size - 1) // size
+    positions = jnp.minimum(jnp.arange(chunks * size), count - 1).reshape(chunks, size)
+    results = lax.map(lambda chunk: function(*chunk), jax.tree.map(lambda leaf: gather(leaf, positions), rows))
+    return jax.tree.map(lambda leaf: gather(leaf.reshape(chunks * size, *leaf.shape[2:]), jnp.arange(count)), results)
 
 
 def reduce_chunks(add: Callable[..., Result], total: Result, *rows: Any, size: int) -> Result:
@@ -99,7 +113,7 @@ def redo_rows(redo: Callable[[Array], Result], wanted: Bool[Array, " n"], result
         left, results = state
         rows = top_positions(left, min(size, len(left)))
         rows = jnp.where(left[rows], rows, rows[0])
-        return left.at[rows].set(False), jax.tree.map(lambda old, new: old.at[rows].set(new), results, redo(rows))
+        return left.at[rows].set(False), jax.tree.map(lambda old, new: put_rows(old, rows, new), results, redo(rows))
 
     return lax.while_loop(lambda state: state[0].any(), redo_group, (wanted, results))[1]
 

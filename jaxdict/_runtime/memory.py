@@ -40,7 +40,7 @@ def require_indexable(what: str, shape: tuple[int, ...], advice: str) -> None:
 
 def require_room(what: str, shape: tuple[int, ...], dtype: Any, advice: str, copies: int = 1) -> None:
     needed = copies * math.prod(shape) * np.dtype(dtype).itemsize
-    if needed > _capacity():
+    if not jax.export.is_symbolic_dim(needed) and needed > _capacity():
         raise TooLargeError(
             f"{what}, of shape {shape}, would need {needed / 1e9:,.1f} GB, "
             f"but the device has {_capacity() / 1e9:,.1f} GB; {advice}"

@@ -12,6 +12,8 @@ from jax import lax
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
+from .indexing import gather
+
 
 def _varying(leaf: Any) -> frozenset[str]:
     """The axes of an enclosing `shard_map` along which a value differs."""
@@ -53,10 +55,10 @@ class Shards:
         return jax.tree.map(lambda leaf: vary_like(lax.psum(leaf, self.axes), leaf), tree) if self.axes else tree
 
     def max(self, value: Array) -> Array:
-        return self.stack(value).max(0)
+        return self.stack(value).max(0) if self.axes else value
 
     def min(self, value: Array) -> Array:
-        return self.stack(value).min(0)
+        return self.stack(value).min(0) if self.axes else value
 
     def gather(self, rows: Any) -> Any:
         """All the shards' rows, on each of them."""
@@ -68,11 +70,12 @@ class Shards:
 
     def stack(self, tree: Any) -> Any:
         """Every shard's value of each small leaf, along a new first axis."""
-        return self.sum(
-            jax.tree.map(
-                lambda leaf: jnp.zeros_like(leaf, shape=(self.count, *leaf.shape)).at[self.index].set(leaf), tree
-            )
-        )
+
+        def in_own_place(leaf: Array) -> Array:
+            zeros = jnp.zeros_like(leaf, shape=(self.count, *leaf.shape))
+            return lax.dynamic_update_index_in_dim(zeros, leaf, self.index, 0)
+
+        return self.sum(jax.tree.map(in_own_place, tree))
 
     def best(self, scores: Array, rows: Any, count: int) -> tuple[Array, Any]:
         """The `count` highest scores of all the shards, and their `rows(positions)`."""
@@ -82,7 +85,7 @@ class Shards:
         scores, found = jax.tree.map(
             lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), self.stack((scores, rows(positions)))
         )
-        return Shards().best(scores, lambda positions: jax.tree.map(lambda leaf: leaf[positions], found), count)
+        return Shards().best(scores, lambda positions: jax.tree.map(lambda leaf: gather(leaf, positions), found), count)
 
 
 @dataclasses.dataclass(frozen=True)

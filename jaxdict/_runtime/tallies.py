@@ -4,6 +4,8 @@ On a CPU, XLA makes up to four kernels of each separate reduction, and a learner
 compiling such kernels. Across devices, each would also be a collective of its own.
 """
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -30,7 +32,7 @@ def maxima(shards: Shards, *sizes: Float[Array, " n"]) -> tuple[Array, ...]:
     return tuple(map(shards.max, _reduce_together(jnp.maximum, -np.inf, lax.stop_gradient(sizes))))
 
 
-def _reduce_together(combine: jnp.ufunc, identity: float, vectors: tuple[Array, ...]) -> tuple[Array, ...]:
+def _reduce_together(combine: Callable, identity: float, vectors: tuple[Array, ...]) -> tuple[Array, ...]:
     """It takes the entries in order, so it is not for sums that round."""
     starts = tuple(np.asarray(identity, vector.dtype) for vector in vectors)
     return lax.reduce(vectors, starts, lambda left, right: jax.tree.map(combine, left, right), (0,))

@@ -37,6 +37,8 @@ def class_pca(key: PRNGKeyArray, signals: Float[Array, "n features"], classes: C
     spectrum, rotation = lax.map(jnp.linalg.eigh, -covariances)  # Negated, so that the largest come first.
     significant = spectrum < 1e-5 * spectrum[:, :1]
     principal = jnp.pad(times(matmul(rotation.mT, bases), significant[:, :, None]), ((0, 0), (0, size - rank), (0, 0)))
+    # Rounding decides an eigenvector's sign, and that would differ with padding and across devices.
+    principal = jnp.where((principal * random).sum(2, keepdims=True) < 0, -principal, principal)
 
     # Spare atom `i` of a class is its `i`th signal, starting over when they run out.
     members = classes.members.astype(jnp.int32)

@@ -182,10 +182,18 @@ def solve_locally(
         start = (start if jnp.iscomplexobj(dictionary) else start.real).astype(dtype)
 
     def as_rows(array: Array) -> Array:
-        return array.reshape(count, -1) if count else jnp.zeros((1, array.shape[-1]), array.dtype)
+        return jnp.zeros((1, array.shape[-1]), array.dtype) if count == 0 else array.reshape(count, array.shape[-1])
 
-    per_signal, *rows = jax.tree.map(as_rows, (per_signal, signals.astype(dtype), mask, start))
-    result = _solve_with_status(solve, eqx.combine(per_signal, shared), dictionary, *rows)
+    def solve_rows(per_signal: Any, *rows: Any) -> Any:
+        return _solve_with_status(solve, eqx.combine(per_signal, shared), dictionary, *rows)
+
+    rows = jax.tree.map(as_rows, (per_signal, signals.astype(dtype), mask, start))
+    if not jax.export.is_symbolic_dim(count):
+        result = solve_rows(*rows)
+    elif coder.joint:
+        raise ValueError(f"X must have a fixed number of signals in a jointly coded set, got shape {signals.shape}")
+    else:
+        result = map_chunks(solve_rows, *rows, size=chunk_size(coder.bytes_per_signal(dictionary), on_cpu=False))
     return jax.tree.map(lambda leaf: leaf[:count].reshape((*leading, *leaf.shape[1:])), result)
 
 

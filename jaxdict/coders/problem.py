@@ -14,7 +14,6 @@ from .._core.linalg import (
     binary_scale,
     divide_or_zero,
     epsilon,
-    gather,
     largest_entries,
     matmul,
     over,
@@ -22,6 +21,7 @@ from .._core.linalg import (
     times,
     zero_missing,
 )
+from .._runtime.indexing import gather
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,6 +5,7 @@ from jaxtyping import Array, Bool, Inexact
 
 from .._core.codes import coefficients_of, sum_by_atom
 from .._core.linalg import abs_squared, divide_or_zero, matmul, sqrt_or_zero, squared_norm, times
+from .._runtime.indexing import gather
 from .._runtime.tallies import sums
 from ..updates.base import CodedBatch
 
@@ -49,7 +50,8 @@ def _unit(vector: Inexact[Array, " features"]) -> Inexact[Array, " features"]:
 
 def _leading_components(batch: CodedBatch, users: Bool[Array, " n"], errors: Array) -> Inexact[Array, " n"]:
     """Every residual's component along the leading direction of those of the `users`, by power steps."""
-    direction = _unit(batch.shards.best(jnp.where(users, errors, -1), lambda rows: batch.residuals[rows], 1)[1][0])
+    worst = batch.shards.best(jnp.where(users, errors, -1), lambda rows: gather(batch.residuals, rows), 1)[1]
+    direction = _unit(worst[0])
     for _ in range(2):
         components = jnp.where(users, matmul(batch.residuals, direction.conj()), 0)
         direction = _unit(batch.shards.sum(matmul(components.conj(), batch.residuals)))

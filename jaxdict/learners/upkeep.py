@@ -23,6 +23,7 @@ from .._core.linalg import (
     squared_norm,
 )
 from .._runtime.chunks import anywhere
+from .._runtime.indexing import gather
 from ..updates.base import CodedBatch
 from .splitting import propose_split
 
@@ -112,8 +113,8 @@ def _replace(
     residuals = batch.residuals
 
     def signals(rows: Array) -> Array:  # Missing entries are filled from the code.
-        indices = None if codes.indices is None else codes.indices[rows]
-        return residuals[rows] + combine(codes.values[rows], indices, old)
+        indices = None if codes.indices is None else gather(codes.indices, rows)
+        return gather(residuals, rows) + combine(gather(codes.values, rows), indices, old)
 
     errors, worst = batch.shards.best(squared_norm(residuals), signals, max(256, len(new) // 8))
     candidates, norms = normalise(batch.constraint.project(worst))
@@ -130,8 +131,9 @@ def _replace(
     negated_costs, atoms = lax.top_k(jnp.where(redundant, -removal_costs, -jnp.inf), len(gains))
     mean_error = divide_or_zero(batch.shards.sum(squared_norm(residuals).sum()), batch.count)
     pays = gains > mean_error / 4 - negated_costs  # A gain the size of an ordinary error would only fit noise.
-    replacements = jnp.where(pays[:, None], candidates[rows[order]], new[atoms])
-    return new.at[atoms].set(replacements), jnp.zeros_like(redundant).at[atoms].set(pays)
+    sources = jnp.full_like(rows, -1, shape=len(new)).at[atoms].set(jnp.where(pays, rows[order], -1))
+    replaced = sources >= 0
+    return jnp.where(replaced[:, None], gather(candidates, sources.clip(0)), new), replaced
 
 
 def _gains(candidates: Array, atoms: Array, signed: Array | bool, usage: AtomUsage, batch: CodedBatch) -> Array:

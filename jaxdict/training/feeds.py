@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import operator
 from typing import Any
 
 import equinox as eqx
@@ -12,9 +13,9 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, UInt32
 
 from .._core.checks import working_dtype
-from .._core.linalg import gather
 from .._runtime.blocks import rows_in_cache
 from .._runtime.host import is_eager, namespace, padded, to_host
+from .._runtime.indexing import gather
 from .._runtime.sharding import Layout, Shards
 from .._runtime.shuffle import round_keys, shuffled
 from ..learners.batch import Batch, layout_of, with_fields
@@ -131,7 +132,7 @@ def largest_entry(data: Batch) -> Float[Array, ""]:
     size = rows_in_cache(4 * data.signals.shape[1])
     with np.errstate(over="ignore"):
         parts = [
-            _largest(*(None if array is None else array[start : start + size] for array in rows))
+            _largest(*jax.tree.map(operator.itemgetter(slice(start, start + size)), rows))
             for start in range(0, len(data.signals), size)
         ]
     return np.max(parts)

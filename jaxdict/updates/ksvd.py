@@ -10,13 +10,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Inexact, Int
 
-from .._core.codes import at_slots, scatter
+from .._core.codes import at_slots
 from .._core.linalg import (
     abs_squared,
     adjoint,
     divide_or_zero,
     epsilon,
-    gather,
     matmul,
     normalise_or,
     square_repeatedly,
@@ -27,6 +26,7 @@ from .._core.linalg import (
 )
 from .._runtime.chunks import anywhere
 from .._runtime.dispatch import accelerated
+from .._runtime.indexing import gather
 from .._runtime.memory import require_indexable
 from .._runtime.sharding import Shards
 from ..native import calls
@@ -41,8 +41,8 @@ class KSVD(UpdateRule):
     """K-SVD: fits one atom at a time, along with its coefficients.
 
     For each atom, it takes the residual of the signals that use it, with that atom's part added back, and fits it by
-    rank one: `(z_k, d_k) ← argmin |E_k − z_k d_k|²`, where `E_k = X − Σ_{j≠k} z_j d_j`. The cost follows the
-    number of non-zeros in the codes.
+    rank one: `(z_k, d_k) ← argmin |E_k − z_k d_k|²`, where `E_k = X − Σ_{j≠k} z_j d_j`. On a CPU, the cost
+    follows the number of non-zeros in the codes.
 
     Args:
         exact: Use the leading singular pair of `E_k`, not one power step toward it. It is slower and seldom learns
@@ -80,12 +80,12 @@ class KSVD(UpdateRule):
             dictionary, batch.residuals, indices, values, batch.mask, batch.inertia, batch.constraint, ridges
         )
 
-        options = _Options(self.exact, refit or self.exact, batch.shards)
+        options = _Options(self.exact, refit or self.exact, batch.codes.indices is None, batch.shards)
         kernel = None
         if calls.handles(dictionary) and batch.constraint.suits_kernels and not (self.exact or batch.shards.axes):
             kernel = functools.partial(_sweep_in_kernel, options)
         traceable = functools.partial(_dense_sweep, options)
-        return None, accelerated(functools.partial(_sparse_sweep, options), kernel, traceable)(sweep)
+        return None, accelerated(functools.partial(_sweep_in_jax, options), kernel, traceable)(sweep)
 
 
 def _implied_ridges(dictionary: Array, batch: CodedBatch) -> Float[Array, "n slots"]:
@@ -97,6 +97,7 @@ def _implied_ridges(dictionary: Array, batch: CodedBatch) -> Float[Array, "n slo
 class _Options(NamedTuple):
     exact: bool
     refit: bool  # The coefficients move, with or without a ridge.
+    dense_codes: bool
     shards: Shards
 
 
@@ -155,9 +156,10 @@ class _RestrictedError(NamedTuple):
         return (self.values.conj() * self.targets).sum(0), weights.sum(0), squares.sum()
 
 
-def _fit_atom(
-    old: Array, inertia: Array, total: Callable[[Callable[[_RestrictedError], Any]], Any], sweep: _Sweep, exact: bool
-) -> Array:
+_Total = Callable[[Callable[[_RestrictedError], Any]], Any]
+
+
+def _fit_atom(old: Array, inertia: Array, total: _Total, sweep: _Sweep, exact: bool, on_cpu: bool) -> Array:
     """The new atom. `total(f)` sums `f` over all the signals that use it."""
     masked = sweep.mask is not None
 
@@ -184,39 +186,58 @@ def _fit_atom(
 
     def alternate(_: int, pair: tuple[Array, Array]) -> tuple[Array, Array]:
         before, atom = pair
-        return lax.cond(
-            anywhere(squared_norm(atom - before) > epsilon(atom)),
-            lambda: (atom, power_step(atom, *total(lambda users: users.refitted(atom).moments()))),
-            lambda: pair,
-        )
+        moving = squared_norm(atom - before) > epsilon(atom)
+
+        def refit() -> tuple[Array, Array]:
+            return atom, power_step(atom, *total(lambda users: users.refitted(atom).moments()))
+
+        if on_cpu:
+            return lax.cond(anywhere(moving), refit, lambda: pair)
+        return jax.tree.map(functools.partial(jnp.where, moving), refit(), pair)
 
     return lax.fori_loop(0, 50, alternate, (old, fitted))[1]
 
 
+def _sweep_in_jax(options: _Options, sweep: _Sweep, on_cpu: bool) -> Array:
+    return _sparse_sweep(options, sweep) if on_cpu else _dense_sweep(options, sweep, on_cpu)
+
+
 def _dense_sweep(options: _Options, sweep: _Sweep, on_cpu: bool) -> Array:
-    """Visits every signal for every atom, so that the loops have fixed lengths and can be differentiated."""
+    """Visits every signal for every atom, in loops of fixed lengths.
+
+    Autodiff needs those, and so does a GPU, which would wait for the host at each test of a loop that follows the data.
+    """
     dictionary, residuals, indices, values, mask, inertia, _, ridges = sweep
 
+    def column(slots: Array, atom: Array) -> Array:
+        """That of the dense matrix, which is never formed."""
+        if options.dense_codes:
+            return lax.dynamic_index_in_dim(slots, atom, 1, keepdims=False)
+        return jnp.where((indices == atom) & (values != 0), slots, 0).sum(1)
+
     @jax.checkpoint
-    def update_atom(residuals: Array, column: tuple[Array, ...]) -> tuple[Array, Array]:
-        atom, inertia, values, ridges = column
-        used = values[:, None] != 0
+    def update_atom(residuals: Array, row: tuple[Array, ...]) -> tuple[Array, Array]:
+        atom, inertia, number = row
+        coefficients = column(values, number)[:, None]
+        used = coefficients != 0
+        own_ridges = None if ridges is None else column(ridges, number)
         users = _RestrictedError.of(
-            jnp.where(used, values[:, None], 0), jnp.where(used, residuals, 0), mask, ridges, atom
+            jnp.where(used, coefficients, 0), jnp.where(used, residuals, 0), mask, own_ridges, atom
         )
-        fitted = _fit_atom(atom, inertia, lambda function: options.shards.sum(function(users)), sweep, options.exact)
+        fitted = _fit_atom(
+            atom, inertia, lambda function: options.shards.sum(function(users)), sweep, options.exact, on_cpu
+        )
         return jnp.where(used, users.residuals(fitted, options.refit), residuals), fitted
 
-    columns = jax.tree.map(lambda slots: scatter(slots, indices, len(dictionary)).T, (values, ridges))
-    return lax.scan(update_atom, residuals, (dictionary, inertia, *columns))[1]
+    return lax.scan(update_atom, residuals, (dictionary, inertia, jnp.arange(len(dictionary), dtype=jnp.int32)))[1]
 
 
-def _sparse_sweep(options: _Options, sweep: _Sweep, on_cpu: bool) -> Array:
+def _sparse_sweep(options: _Options, sweep: _Sweep) -> Array:
     """Sorts the non-zeros by atom, then visits each atom's run of them, a block at a time."""
     dictionary, residuals, indices, values, mask, inertia, _, ridges = sweep
     n_atoms = len(dictionary)
     count, slots = values.shape
-    block = min(max(count * slots // n_atoms // 2, 16), 256 if on_cpu else 8192, count)
+    block = min(max(count * slots // n_atoms // 2, 16), 256, count)
     atom_of, order = lax.sort_key_val(
         jnp.where(values != 0, indices, n_atoms).ravel(),
         jnp.arange(values.size, dtype=jnp.int32),
@@ -252,7 +273,7 @@ def _sparse_sweep(options: _Options, sweep: _Sweep, on_cpu: bool) -> Array:
 
             return options.shards.sum(over_blocks(add, jax.tree.map(jnp.zeros_like, function(read(0, residuals)[1]))))
 
-        fitted = _fit_atom(atom, inertia, total, sweep, options.exact)
+        fitted = _fit_atom(atom, inertia, total, sweep, options.exact, on_cpu=True)
 
         def apply(number: Array, residuals: Array) -> Array:
             rows, users = read(number, residuals)

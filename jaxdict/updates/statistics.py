@@ -6,6 +6,7 @@ from jaxtyping import Array, Inexact
 from .._core.codes import scatter
 from .._core.linalg import transposed_product
 from .._runtime.chunks import chunk_entries, reduce_chunks
+from .._runtime.dispatch import by_platform
 from .._runtime.memory import require_room
 from .base import CodedBatch
 
@@ -40,13 +41,17 @@ def code_products(batch: CodedBatch, rows: Inexact[Array, "n features"]) -> Inex
     n_atoms = codes.n_atoms
     slots = codes.values.shape[1]
     features = rows.shape[1]
-    sparse = codes.indices is not None and n_atoms > 32 * slots
 
-    def add(total: Array, values: Array, indices: Array, rows: Array) -> Array:
-        if sparse:
-            return total.at[indices].add(values.conj()[:, :, None] * rows[:, None])
-        return total + transposed_product(values if indices is None else scatter(values, indices, n_atoms), rows)
+    def product(sparse: bool) -> Array:
+        def add(total: Array, values: Array, indices: Array, rows: Array) -> Array:
+            if sparse:
+                return total.at[indices].add(values.conj()[:, :, None] * rows[:, None])
+            return total + transposed_product(values if indices is None else scatter(values, indices, n_atoms), rows)
 
-    size = max(2 * chunk_entries(), n_atoms * features) // (slots * features if sparse else n_atoms)
-    zeros = jnp.zeros_like(rows, shape=(n_atoms, features))
-    return batch.shards.sum(reduce_chunks(add, zeros, codes.values, codes.indices, rows, size=size))
+        size = max(2 * chunk_entries(), n_atoms * features) // (slots * features if sparse else n_atoms)
+        zeros = jnp.zeros_like(rows, shape=(n_atoms, features))
+        return reduce_chunks(add, zeros, codes.values, codes.indices, rows, size=size)
+
+    # Accelerators are quick at products, and a scatter of rows is serial on a TPU and not reproducible on a GPU.
+    has_many_atoms = codes.indices is not None and n_atoms > 32 * slots
+    return batch.shards.sum(by_platform(product) if has_many_atoms else product(False))

@@ -42,6 +42,6 @@ def _sweep(
         curvature = gram[atom, atom].real
         step = divide_or_zero(neg_gradient[atom] - matmul(gram[atom], changes), curvature)
         new = jnp.where(curvature > 0, constraint.unit_atoms(old + times(step, rate), old), old)
-        return changes.at[atom].set(new - old), new
+        return lax.dynamic_update_index_in_dim(changes, new - old, atom, 0), new
 
     return lax.scan(move, jnp.zeros_like(dictionary), jnp.arange(len(dictionary)))[1]

@@ -11,8 +11,9 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from ..._core.codes import at_slots, scatter
-from ..._core.linalg import argmax, epsilon, gather, norm, take
+from ..._core.linalg import argmax, epsilon, norm, take
 from ..._runtime.chunks import anywhere, top_positions
+from ..._runtime.indexing import gather
 from ..least_squares.active_set import ActiveSet
 from ..problem import Problem
 from .multiplier import Multiplier, PathPoint

@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
@@ -10,6 +11,8 @@ from jaxtyping import Array, Float
 
 from ..._core.checks import Data, as_count, as_setting, as_weights, is_visible
 from ..._core.codes import Codes
+from ..._core.linalg import matmul
+from ..._runtime.dispatch import by_platform
 from ..._runtime.fields import field
 from ...native import calls
 from ..base import Coder, require_real_if_positive
@@ -184,7 +187,14 @@ class GroupLasso(PenalisedCoder):
 
     def _group_sums(self, entries: Array) -> Array:
         groups = np.array(self.groups)
-        return jnp.zeros_like(entries).at[..., groups].add(entries)[..., groups]
+
+        def add_up(on_cpu: bool) -> Array:
+            if on_cpu:
+                return jnp.zeros_like(entries).at[..., groups].add(entries)[..., groups]
+            members = jax.nn.one_hot(groups, groups.max() + 1, dtype=entries.dtype)
+            return matmul(matmul(entries, members), members.T)
+
+        return by_platform(add_up)
 
     def _penalty(self, like: Array) -> Penalty:
         penalty = super()._penalty(like)._replace(group_sums=self._group_sums)

@@ -40,8 +40,8 @@ def certify(
 
     The gap does that if the residual's rounding error is far below every penalty. Otherwise the support must be well
     conditioned, and the weakly penalised atoms outside it must meet their optimality conditions with room to spare.
-    `condition` is how far errors of 1 in the support's correlations can move the fit. `data_eps` is the precision of the
-    caller's data, which may be narrower than `problem`.
+    `condition` is how far errors of 1 in the support's correlations can move the fit. `data_eps` is the precision of
+    the caller's data, which may be narrower than `problem`.
     """
     residuals = problem.residuals(values)
     l1_norms = jnp.abs(values).sum(1)

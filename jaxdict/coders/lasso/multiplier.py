@@ -29,7 +29,7 @@ class PathPoint(NamedTuple):
 
 
 class Multiplier(eqx.Module):
-    """Newton's method, kept within a bracket. A subclass states the constraint. Every leaf has a row for each signal."""
+    """Newton's method, kept within a bracket. A subclass states the constraint. Each leaf has a row a signal."""
 
     bounds_residual: ClassVar[bool] = False
     value: Float[Array, " n"]

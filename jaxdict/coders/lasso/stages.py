@@ -54,7 +54,7 @@ def first_slots(dictionary: Array) -> int:
 def solve_in_stages(
     problem: Problem, penalty: Penalty, options: Options, wanted: Array, multiplier: Multiplier | None = None
 ) -> Progress:
-    """Solves the `wanted` rows from `problem.start`. With a `multiplier`, `optimal` means that its constraint is met."""
+    """Solves the `wanted` rows from `problem.start`. An `optimal` code meets its `multiplier`'s constraint."""
     count = len(wanted)
     eps = epsilon(problem.signals)
     most = _most_slots(problem.dictionary)
@@ -104,8 +104,10 @@ def _redo(
         few = problem.select(rows).with_start(progress.values[rows].astype(dtype))
         few_penalty = penalty.select(rows)
         few_penalty = few_penalty._replace(l1=few_penalty.l1.astype(dtype), l2=few_penalty.l2.astype(dtype))
-        resumed = None if multiplier is None else dataclasses.replace(multiplier, value=progress.multiplier)
-        resumed = None if resumed is None else jax.tree.map(lambda leaf: leaf[rows], resumed).astype(dtype)
+        resumed = None
+        if multiplier is not None and progress.multiplier is not None:
+            resumed = dataclasses.replace(multiplier, value=progress.multiplier)
+            resumed = jax.tree.map(lambda leaf: leaf[rows], resumed).astype(dtype)
         found = _run_stage(few, few_penalty, limits, jnp.ones_like(few.finite), resumed, epsilon(progress.values))
         return _cast(found, progress.values.dtype)
 

@@ -10,9 +10,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from ..._core.linalg import gather, widen
+from ..._core.linalg import widen
 from ..._runtime.chunks import anywhere
 from ..._runtime.dispatch import by_platform
+from ..._runtime.indexing import gather
 
 
 class ActiveSet(NamedTuple):

@@ -14,8 +14,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Inexact, Int
 
-from ..._core.linalg import divide_or_zero, epsilon, gather, matmul, norm, squared_norm, times, zero_missing
+from ..._core.linalg import divide_or_zero, epsilon, matmul, norm, squared_norm, times, zero_missing
 from ..._runtime.chunks import anywhere, chunk_size
+from ..._runtime.indexing import gather
 from ..._runtime.sharding import vary_like
 from ..problem import Problem
 from .qr import QR

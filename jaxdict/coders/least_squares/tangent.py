@@ -12,13 +12,13 @@ from ..._core.linalg import (
     divide_or_zero,
     einsum,
     epsilon,
-    gather,
     matmul,
     normalise,
     times,
     zero_missing,
 )
 from ..._runtime.chunks import anywhere
+from ..._runtime.indexing import gather
 from ..driver import Inputs
 
 
@@ -28,10 +28,18 @@ def correlation_tangent(values: Array, indices: Array | None, inputs: Inputs, ta
     dD = tangents.dictionary
     residuals = zero_missing(inputs.signals - combine(values, indices, D), inputs.mask)
     d_residuals = zero_missing(tangents.signals - combine(values, indices, dD), inputs.mask)
-    if indices is not None and len(D) > 32 * indices.shape[1]:
-        by_residuals = einsum("nf,nsf->ns", d_residuals, D[indices].conj())
-        return by_residuals + einsum("nf,nsf->ns", residuals, dD[indices].conj())
-    return at_slots(matmul(d_residuals, adjoint(D)) + matmul(residuals, adjoint(dD)), indices)
+
+    def over_all_atoms() -> Array:
+        return at_slots(matmul(d_residuals, adjoint(D)) + matmul(residuals, adjoint(dD)), indices)
+
+    if indices is None or len(D) <= 32 * indices.shape[1]:
+        return over_all_atoms()
+
+    def over_slots() -> Array:
+        by_residuals = einsum("nf,nsf->ns", d_residuals, gather(D, indices).conj())
+        return by_residuals + einsum("nf,nsf->ns", residuals, gather(dD, indices).conj())
+
+    return lax.platform_dependent(tpu=over_all_atoms, default=over_slots)  # For the reason in _runtime/indexing.py.
 
 
 def least_squares_tangent(codes: Codes, inputs: Inputs, tangents: Inputs) -> Inexact[Array, "n slots"]:

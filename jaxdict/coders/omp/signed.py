@@ -59,8 +59,8 @@ def gram_schmidt_omp(problem: Problem, sparsity: int, max_residuals: Array, orde
             None if state.distances is None else state.distances - abs_squared(problem.correlate(direction)),
             jnp.where(slot, chosen[:, None], state.indices),
             state.values + projection * factor_row,
-            state.basis.at[state.size].set(direction),
-            state.inverse_factor.at[state.size].set(factor_row),
+            lax.dynamic_update_index_in_dim(state.basis, direction, state.size, 0),
+            lax.dynamic_update_index_in_dim(state.inverse_factor, factor_row, state.size, 0),
             jnp.minimum(state.least_pivots, jnp.where(helps, pivots, 1)),
         )
 

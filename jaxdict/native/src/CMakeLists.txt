@@ -2,7 +2,7 @@
 
 execute_process(
   COMMAND "${Python_EXECUTABLE}" -c
-          "import importlib.metadata as m; d = m.distribution('jaxlib'); print(d.version, d.locate_file('jaxlib'), sep=';')"
+  "import importlib.metadata as m; d = m.distribution('jaxlib'); print(d.version, d.locate_file('jaxlib'), sep=';')"
   OUTPUT_VARIABLE jaxlib OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 list(POP_FRONT jaxlib jaxlib_version jaxlib_folder)
 
@@ -35,5 +35,8 @@ foreach(instructions IN LISTS instruction_sets)
   target_compile_definitions(${instructions} PRIVATE JAXDICT_${instructions})
   target_link_libraries(_kernels PRIVATE ${instructions})
 endforeach()
+if(is_x86_64) # Only processors from before AVX2 run this copy, and it compiles in half the time.
+  target_compile_options(BASELINE PRIVATE -O2)
+endif()
 
 install(TARGETS _kernels DESTINATION jaxdict/native)

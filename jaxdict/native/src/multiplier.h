@@ -1,6 +1,6 @@
 // Basis pursuit and simplex coding are lassos whose penalty is the Lagrange multiplier of their constraint.
 // While the support stays the same, the code is linear in it, so a Newton step lands on it exactly.
-// Pure JAX has no factorisation to hand, and takes secant steps: see coders/lasso/multiplier.py.
+// coders/lasso/multiplier.py does the same in pure JAX.
 #pragma once
 
 #include "rounding.h"

@@ -38,7 +38,8 @@ constexpr int kVectorBytes = 16, kRegisters = 16;
 #define JAXDICT_PUSH(features)
 #define JAXDICT_POP
 #elif defined(__clang__)
-#define JAXDICT_PUSH(features) JAXDICT_PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
+#define JAXDICT_PUSH(features) \
+  JAXDICT_PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
 #define JAXDICT_POP JAXDICT_PRAGMA(clang attribute pop)
 #else
 #define JAXDICT_PUSH(features) JAXDICT_PRAGMA(GCC push_options) JAXDICT_PRAGMA(GCC target(features))
