@@ -2,6 +2,7 @@
 
 import functools
 import math
+import mmap
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from types import ModuleType
@@ -16,6 +17,7 @@ Tree = TypeVar("Tree")
 Arguments = ParamSpec("Arguments")
 
 _ALIGNMENT = 64
+_FRESH_BYTES = 32 << 20  # The allocator keeps no memory this large to use again.
 _MAX_TRANSFER_BYTES = 4 << 20  # A larger array on an accelerator stays there, and its new shapes compile.
 
 with ThreadPoolExecutor(1) as _thread:  # This one may be importing jaxdict from inside a traced function.
@@ -113,7 +115,10 @@ def first_rows(array: jax.Array, count: int) -> jax.Array:
 
 def empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     """`np.empty`, placed so that JAX's CPU back end uses it as it is, with no copy."""
-    room = np.empty(math.prod(shape) * np.dtype(dtype).itemsize + _ALIGNMENT, np.uint8)
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    if size >= _FRESH_BYTES:  # NumPy would ask for huge pages, which a virtual machine can be slow to provide.
+        return np.ndarray(shape, dtype, mmap.mmap(-1, size, access=mmap.ACCESS_COPY))
+    room = np.empty(size + _ALIGNMENT, np.uint8)
     return np.ndarray(shape, dtype, room, -room.ctypes.data % _ALIGNMENT)
 
 

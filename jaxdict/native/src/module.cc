@@ -1,6 +1,4 @@
 // The library's entry points: takes XLA's calls, and hands each to the kernel for this CPU's instruction set.
-#include <sys/mman.h>
-
 #include <cstdlib>
 #include <string_view>
 
@@ -41,17 +39,6 @@ ffi::Future start(ffi::ThreadPool& pool, Task task) {
   });
 }
 
-// A large result is fresh memory, and faulting it in by small pages can take as long as computing it.
-// docs/performance.md has the gain.
-void prefer_huge_pages([[maybe_unused]] const ffi::AnyBuffer& buffer) {
-#ifdef MADV_HUGEPAGE
-  constexpr std::uintptr_t kPage = 2 << 20;
-  const std::uintptr_t start = reinterpret_cast<std::uintptr_t>(buffer.untyped_data());
-  const std::uintptr_t first = (start + kPage - 1) & ~(kPage - 1), end = (start + buffer.size_bytes()) & ~(kPage - 1);
-  if (buffer.size_bytes() >= 8 * kPage) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
-#endif
-}
-
 Buffer::Type type_of(const ffi::AnyBuffer& buffer) {
   switch (buffer.element_type()) {
     case ffi::F32: return Buffer::kFloat;
@@ -73,9 +60,7 @@ Buffers gather(ffi::RemainingArgs arguments, ffi::RemainingRets results) {
     buffers.arguments.push_back(describe(*arguments.get<ffi::AnyBuffer>(i)));
   }
   for (std::size_t i = 0; i < results.size(); ++i) {
-    const ffi::AnyBuffer result = **results.get<ffi::AnyBuffer>(i);
-    prefer_huge_pages(result);
-    buffers.results.push_back(describe(result));
+    buffers.results.push_back(describe(**results.get<ffi::AnyBuffer>(i)));
   }
   return buffers;
 }
