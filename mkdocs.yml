@@ -12,6 +12,7 @@ nav:
   - Gradients, vmap and layers: gradients.md
   - Extending: extending.md
   - From scikit-learn or SPAMS: migrating.md
+  - Compiling, scripts and exports: compiling.md
   - Many devices: cluster.md
   - Installing and the CPU kernels: installing.md
   - Performance: performance.md

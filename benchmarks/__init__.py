@@ -2,7 +2,10 @@
 
 import os
 import platform
+import sys
 from pathlib import Path
+
+sys.path.append(str(Path(__file__).parent.parent / "tests"))  # For the float64 references and checks.
 
 # OpenBLAS reads these as it loads. SPAMS is quickest with its own threads over a serial BLAS, and
 # its OpenBLAS does not know recent processors. Other peers get their BLAS threads back in `harness`.

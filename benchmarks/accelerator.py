@@ -8,12 +8,12 @@ import time
 
 import jax
 import numpy as np
+from checks import CHECKS
 from skimage import data as photographs
 
 import jaxdict as jd
 
 from . import data
-from .checks import CHECKS
 from .coding import gpu_omp
 from .harness import KEY, print_table, product_rate, timed
 

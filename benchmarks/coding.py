@@ -5,6 +5,7 @@ import importlib.util
 
 import jax
 import numpy as np
+import references
 from scipy.linalg import lapack
 from skimage import color
 from skimage import data as photographs
@@ -12,7 +13,6 @@ from skimage import data as photographs
 import jaxdict as jd
 
 from . import data
-from .checks import references
 from .harness import CORES, Contender, ours, race, threaded
 
 CHECKED = 2048  # Answers are scored on this many signals, which is all that slow peers get.

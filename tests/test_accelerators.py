@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from checks import CHECKS
 from helpers import KEY, close, normal, planted, quick, random_mask, slow
 
 import jaxdict as jd
-from benchmarks.checks import CHECKS
 from jaxdict._runtime import host
 from jaxdict._runtime.sharding import Shards
 

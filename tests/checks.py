@@ -1,24 +1,30 @@
-"""Each coder, rule and restoration beside float64 NumPy. A check returns its error, which has to be under its limit."""
+"""Each coder, rule and restoration beside float64 NumPy.
+
+A check returns its error, which has to be under its limit. `python -m benchmarks accelerator` runs them without pytest.
+"""
 
 import functools
 import itertools
-import sys
-from pathlib import Path
 
 import jax
 import numpy as np
 import optax
+import references
 
 import jaxdict as jd
 
-from . import data
 
-sys.path.append(str(Path(__file__).parent.parent / "tests"))
-import references
+def normal(seed, *shape):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def unit(rows):
+    return rows / np.linalg.norm(rows, axis=-1, keepdims=True)
+
 
 KEY = jax.random.key(0)
-D = data.unit(data.gaussian(0, 48, 24))
-X = data.gaussian(1, 256, 24)
+D = unit(normal(0, 48, 24))
+X = normal(1, 256, 24)
 MASK = np.random.default_rng(2).random(X.shape) < 0.8
 GROUPS = np.arange(len(D)) // 3
 COMPARED = 32  # The references are slow.
@@ -42,7 +48,7 @@ def _omp(mask=None, **options):
 
 def _nearly_parallel():
     atoms = 1 + 0.02 * D
-    mixtures = abs(data.gaussian(3, len(X), 4)) @ atoms[:4] + 1e-3 * X
+    mixtures = abs(normal(3, len(X), 4)) @ atoms[:4] + 1e-3 * X
     return _codes(jd.Lasso(1e-3, positive=True), lambda D, x: references.lasso(D, x, 1e-3, 0, True), atoms, mixtures)
 
 
@@ -76,7 +82,7 @@ def _rule(rule, reference):
     atoms = D[:16]
     learner = jd.Alternating(jd.OMP(4), rule, jd.Upkeep(split=False))
     updated = np.asarray(jd.fit(learner, learner.init(atoms), X, key=KEY, steps=1)[0].dictionary)
-    expected = data.unit(reference(atoms.astype(float), np.array([references.omp(atoms, x, 4) for x in X])))
+    expected = unit(reference(atoms.astype(float), np.array([references.omp(atoms, x, 4) for x in X])))
     return _distance(updated * np.sign(np.sum(updated * expected, 1, keepdims=True)), expected)
 
 
@@ -91,8 +97,8 @@ def _waves(size):
 
 
 def _denoise():
-    noisy = (_waves(20) + 0.2 * data.gaussian(4, 20, 20)).astype(np.float32)
-    atoms = data.unit(data.gaussian(5, 40, 16))
+    noisy = (_waves(20) + 0.2 * normal(4, 20, 20)).astype(np.float32)
+    atoms = unit(normal(5, 40, 16))
     sums, weights = np.zeros((2, 20, 20))
     for corner in itertools.product(range(17), repeat=2):
         window = tuple(slice(start, start + 4) for start in corner)
@@ -106,7 +112,7 @@ def _denoise():
 
 def _denoise_with_learning():
     clean = _waves(64)
-    return _distance(jd.denoise(clean + 0.2 * data.gaussian(6, 64, 64), 0.2, key=KEY, steps=3), clean)
+    return _distance(jd.denoise(clean + 0.2 * normal(6, 64, 64), 0.2, key=KEY, steps=3), clean)
 
 
 def _inpaint():
@@ -115,7 +121,7 @@ def _inpaint():
 
 
 def _recover():
-    sensing = data.gaussian(8, 16, 24)
+    sensing = normal(8, 16, 24)
     expected = [references.omp(D @ sensing.T, sensing @ x, 4) @ D for x in X[:COMPARED]]
     return _distance(jd.recover(jd.OMP(4), D, X @ sensing.T, sensing)[:COMPARED], expected)
 
