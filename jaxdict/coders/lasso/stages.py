@@ -59,12 +59,12 @@ def solve_in_stages(
     eps = epsilon(problem.signals)
     most = _most_slots(problem.dictionary)
     if problem.batch_size * problem.dictionary.size < _MIN_WORK:
-        return _run_stage(problem, penalty, _limits(problem, options, most, multiplier), wanted, multiplier, eps)
+        return _run_first_stage(problem, penalty, _limits(problem, options, most, multiplier), wanted, multiplier)
 
     widens = eps > 1e-10 and (problem.on_cpu or jax.default_backend() == "gpu")
     limits = _limits(problem, options, first_slots(problem.dictionary), multiplier)
     limits = limits._replace(stragglers=count // 48, min_pivot=_MIN_PIVOT if widens else -math.inf)
-    progress = _run_stage(problem, penalty, limits, wanted, multiplier, eps)
+    progress = _run_first_stage(problem, penalty, limits, wanted, multiplier)
 
     def run_later_stages() -> Progress:
         with jax.enable_x64() if widens else contextlib.nullcontext():
@@ -83,6 +83,19 @@ def _limits(problem: Problem, options: Options, slots: int, multiplier: Multipli
     passes = (4 * slots + 16) * (1 if multiplier is None else 3)  # A longer search is creeping through rounding errors.
     tolerance = jnp.asarray(options.tolerance, problem.scale.dtype)
     return Limits(slots, moves, min(passes, options.max_steps // moves), tolerance)
+
+
+def _run_first_stage(
+    problem: Problem, penalty: Penalty, limits: Limits, wanted: Array, multiplier: Multiplier | None
+) -> Progress:
+    """A start that does not fit in its slots is kept whole, for a later stage."""
+    eps = epsilon(problem.signals)
+    if problem.start is None:
+        return _run_stage(problem, penalty, limits, wanted, multiplier, eps)
+    start = jnp.maximum(problem.start, 0) if penalty.positive else problem.start
+    fits = jnp.count_nonzero(start, axis=1) < limits.slots
+    found = _run_stage(problem, penalty, limits, wanted & fits, multiplier, eps)
+    return found._replace(values=jnp.where(fits[:, None], found.values, start), optimal=found.optimal & fits)
 
 
 def _redo(
