@@ -20,12 +20,14 @@ jax.config.update("jax_numpy_dtype_promotion", "strict")
 
 @pytest.fixture(autouse=True, scope="session")
 def _share_compiled_code(tmp_path_factory, worker_id):
-    """Among the files and the workers of one run."""
+    """Among the files, workers and child processes of one run, unless the environment names a cache."""
     folder = tmp_path_factory.getbasetemp()
+    folder = folder if worker_id == "master" else folder.parent
     jax.config.update(
-        "jax_compilation_cache_dir", str((folder if worker_id == "master" else folder.parent) / "compiled")
+        "jax_compilation_cache_dir", os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(folder / "jax"))
     )
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -145,6 +145,9 @@ def _run_stage(
         optimal = jnp.where(norm(problem.residuals(values)) <= negligible, free, optimal)
     if data_eps > epsilon(values):  # Rounding would ruin a longer code.
         optimal &= jnp.abs(values).sum(1) <= MAX_GROWTH * signal_norms
+    finite = jnp.isfinite(values).all(1)  # A search that has blown up starts over in the next solver.
+    values = jnp.where(finite[:, None], values, 0)
+    optimal &= finite
     if multiplier is None:
         return Progress(values, optimal, None)
     return Progress(values, optimal & multiplier.met, multiplier.value)
