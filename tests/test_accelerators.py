@@ -84,16 +84,22 @@ OTHERS = {
 }
 
 
-def windowed_scatters(operation):
-    """Where more than one entry is written for an index. A TPU runs that as a serial loop."""
-    if operation.name == "stablehlo.scatter":
-        window = re.search(r"update_window_dims = \[(.*?)]", str(operation.attributes["scatter_dimension_numbers"]))
-        if window and any(operation.operands[-1].type.shape[int(axis)] > 1 for axis in window[1].split(",")):
-            yield operation.location
-    for region in operation.regions:
-        for block in region:
-            for inner in block:
-                yield from windowed_scatters(inner.operation)
+def operations(traced, platform, name):
+    def within(operation):
+        yield operation
+        for region in operation.regions:
+            for block in region:
+                for inner in block:
+                    yield from within(inner.operation)
+
+    module = traced.lower(lowering_platforms=(platform,)).compiler_ir()
+    yield from (operation for operation in within(module.operation) if operation.name == f"stablehlo.{name}")
+
+
+def is_windowed(scatter):
+    """Whether it writes more than one entry for an index. A TPU runs that as a serial loop."""
+    window = re.search(r"update_window_dims = \[(.*?)]", str(scatter.attributes["scatter_dimension_numbers"]))
+    return window and any(scatter.operands[-1].type.shape[int(axis)] > 1 for axis in window[1].split(","))
 
 
 def check_lowering(function, D=D, X=X):
@@ -104,7 +110,7 @@ def check_lowering(function, D=D, X=X):
         assert products and not [product for product in products if product.count("HIGHEST") != 2]
         assert not re.search(r"callback|jaxdict_\w+\(|lapack|stablehlo\.(send|recv|outfeed)", text)
     assert not re.search(r"bitcast_convert.*[fi]64>", text)
-    assert not list(windowed_scatters(traced.lower(lowering_platforms=("tpu",)).compiler_ir().operation))
+    assert not any(map(is_windowed, operations(traced, "tpu", "scatter")))
 
 
 @pytest.mark.parametrize("name", quick(DIFFERENTIABLE, "omp", "lasso", "bayes", "fddl"))
@@ -161,8 +167,8 @@ def test_no_loop_over_the_atoms_waits_for_the_data():
         scalars = jnp.int32(len(X)), jnp.float32(1), jnp.float32(1)
         batch = jd.CodedBatch(codes, X - codes.decode(D), MASK, *scalars, Shards(), jnp.zeros(len(D)))
         traced = jax.jit(type(rule).update).trace(rule, rule.init(D), D, batch)
-        text = traced.lower(lowering_platforms=("cuda",)).as_text()
-        return text.count("stablehlo.while"), len(re.findall(r'stablehlo.case"\(%(?!c)', text))
+        branches = sum(len(case.regions) > 1 for case in operations(traced, "cuda", "case"))
+        return sum(1 for _ in operations(traced, "cuda", "while")), branches
 
     # Each of these loops is a `scan`: over the atoms, and within that, over the rounds of an exact fit.
     assert control_flow(jd.KSVD()) == control_flow(jd.BlockDescent()) == (1, 0)
