@@ -167,7 +167,8 @@ def test_no_loop_over_the_atoms_waits_for_the_data():
         scalars = jnp.int32(len(X)), jnp.float32(1), jnp.float32(1)
         batch = jd.CodedBatch(codes, X - codes.decode(D), MASK, *scalars, Shards(), jnp.zeros(len(D)))
         traced = jax.jit(type(rule).update).trace(rule, rule.init(D), D, batch)
-        branches = sum(len(case.regions) > 1 for case in operations(traced, "cuda", "case"))
+        choices = [case.operands[0].owner.name for case in operations(traced, "cuda", "case") if len(case.regions) > 1]
+        branches = sum(choice != "stablehlo.constant" for choice in choices)
         return sum(1 for _ in operations(traced, "cuda", "while")), branches
 
     # Each of these loops is a `scan`: over the atoms, and within that, over the rounds of an exact fit.
