@@ -1,7 +1,7 @@
 """Reduces several vectors in one pass.
 
 On a CPU, XLA makes up to four kernels of each separate reduction, and a learner's first step is mostly spent on
-compiling such kernels. Across devices, each would also be a collective of its own.
+compiling such kernels.
 """
 
 from collections.abc import Callable

@@ -126,9 +126,8 @@ class _Method(NamedTuple):
             fitted = (candidate.overlaps * state.active.values).sum(0)
             correlations = take(self.signal_correlations, candidate.atoms) - fitted
             correlations = jnp.where(number == 0, first_correlations, correlations)
-            return *self.move(state, direction, candidate, correlations, noise), tried + state.at_minimum.astype(
-                tried.dtype
-            )
+            tried += state.at_minimum.astype(tried.dtype)  # The others have a walk to finish, and keep their turn.
+            return *self.move(state, direction, candidate, correlations, noise), tried
 
         return lax.fori_loop(0, self.limits.moves, try_next, (state, direction, jnp.zeros_like(violators[:, 0])))[0]
 
