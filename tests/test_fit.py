@@ -53,11 +53,25 @@ def test_each_epoch_uses_every_signal_once_in_a_new_order():
 
 @pytest.mark.parametrize("count", [1, 2, 17, 4096, 5000])
 def test_the_shuffle_is_a_permutation(count):
-    order = np.asarray(shuffled(round_keys(KEY)[None], jnp.arange(count), count))
-    assert np.array_equal(shuffled(np.asarray(round_keys(KEY))[None], np.arange(count), count), order)
+    order = np.asarray(shuffled(jnp.asarray(round_keys(KEY)), jnp.arange(count), count))
+    assert np.array_equal(shuffled(round_keys(KEY), np.arange(count), count), order)
     assert np.array_equal(np.sort(order), np.arange(count))
     if count > 1000:
         assert abs(np.corrcoef(order[1:], order[:-1])[0, 1]) < 0.05 > abs(np.corrcoef(order, np.arange(count))[0, 1])
+
+
+@pytest.mark.parametrize("wrap", [lambda function: function, jax.jit], ids=["numpy", "jit"])
+def test_shuffles_take_the_bits_that_jax_would_draw(wrap):
+    key, epochs = jax.random.split(KEY)[1], np.array([0, 1, 2**31 - 1], np.int32)
+    folded = [jax.random.fold_in(jax.random.fold_in(key, 3), epoch) for epoch in epochs]
+    expected = [jax.random.bits(key, (6,), np.uint32) for key in folded]
+    assert np.array_equal(wrap(round_keys)(key, 3, epochs), expected)
+
+
+def test_other_kinds_of_key_shuffle_alike_under_jit():
+    keys = [jax.random.key(seed, impl="rbg") for seed in range(2)]
+    assert np.array_equal(round_keys(keys[1], 0), jax.jit(round_keys)(keys[1], 0))
+    assert not np.array_equal(round_keys(keys[0], 0), round_keys(keys[1], 0))
 
 
 def test_validation_is_measured_after_the_step_and_stops_early():

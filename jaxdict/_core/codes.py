@@ -11,7 +11,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.sparse
+import scipy  # It loads `sparse`, which takes 0.2 seconds, only when that is used.
 from jax import lax
 from jaxtyping import Array, Inexact, Int
 
@@ -76,7 +76,7 @@ class Codes(eqx.Module):
         """
         return self.values if self.indices is None else _dense(self)
 
-    def to_scipy(self) -> scipy.sparse.csr_array:
+    def to_scipy(self) -> "scipy.sparse.csr_array":
         """The matrix `Z` on the host, with only its non-zeros stored. Call it outside `jit`.
 
         Returns:

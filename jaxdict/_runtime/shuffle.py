@@ -3,18 +3,20 @@
 `jax.random.permutation` sorts all the rows, which takes far longer than a step on a minibatch: see docs/performance.md.
 """
 
-import jax
+from typing import Any
+
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Int, PRNGKeyArray, UInt32
 
 from .host import namespace
+from .keys import random_words
 
 
-def round_keys(key: PRNGKeyArray) -> UInt32[Array, " 6"]:
-    """What picks one permutation."""
-    return jax.random.bits(key, (6,), jnp.uint32)
+def round_keys(key: PRNGKeyArray, *path: Any) -> UInt32[Array, "n 6"]:
+    """What picks a permutation, for each of `random_words`'s rows."""
+    return random_words(key, *path, count=6)
 
 
 def shuffled(

@@ -47,14 +47,12 @@ def sample_dictionary(
     n_atoms = as_count("n_atoms", n_atoms)
     if namespace(rows := to_host((signals, observed))) is np and is_eager(key):
         drawn = to_device(_draw_on_host(key, *rows, n_atoms), like=signals)
+        atoms, norms = jax.jit(normalise)(drawn)
+        if np.all(np.asarray(norms) > 0) and np.isfinite(np.asarray(atoms)).all():  # Random directions compile slowly.
+            return atoms
     else:
         drawn = _draw(Layout.of(signals, signals.ndim - 1), key, signals, observed, n_atoms)
     return _fill_and_normalise(key, drawn)
-
-
-@jax.jit
-def _order_keys(key: PRNGKeyArray) -> Array:
-    return round_keys(jax.random.split(key)[0])[None]
 
 
 def _usable_rows(signals: Array, mask: Array | None) -> tuple[Array, Array]:
@@ -72,7 +70,7 @@ def _draw(layout: Layout, key: PRNGKeyArray, signals: Array, mask: Array | None,
     def local(shards: Shards, key: PRNGKeyArray, signals: Array, mask: Array | None) -> Array:
         signals, usable = _usable_rows(signals, mask)
         count = len(signals)
-        ranks = shuffled(_order_keys(key), shards.index * count + jnp.arange(count), shards.count * count)
+        ranks = shuffled(round_keys(key, 0), shards.index * count + jnp.arange(count), shards.count * count)
         _, drawn = shards.best(jnp.where(usable, ranks.astype(jnp.float32), -1), lambda rows: signals[rows], n_atoms)
         return padded(drawn, (n_atoms,))
 
@@ -82,7 +80,7 @@ def _draw(layout: Layout, key: PRNGKeyArray, signals: Array, mask: Array | None,
 def _draw_on_host(key: PRNGKeyArray, signals: Any, mask: Any, n_atoms: int) -> Array:
     with np.errstate(over="ignore"):
         signals, usable = _usable_rows(signals, mask)
-    ranks = shuffled(to_host(_order_keys(key)), np.arange(len(signals)), len(signals))  # type: ignore[arg-type]
+    ranks = shuffled(round_keys(key, 0), np.arange(len(signals)), len(signals))  # type: ignore[arg-type]
     ranks = np.where(usable, ranks.astype(np.float32), -1)  # type: ignore[assignment]
     rows = np.flatnonzero(ranks >= np.partition(ranks, -min(n_atoms, len(ranks)))[-min(n_atoms, len(ranks))])
     return padded(signals[rows[np.argsort(-ranks[rows], kind="stable")[:n_atoms]]], (n_atoms,))

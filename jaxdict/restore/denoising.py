@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Sequence
 from typing import ClassVar
 
-import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Inexact, PRNGKeyArray
@@ -13,6 +12,7 @@ from .._core.checks import Data, as_count, as_key, as_setting, require_finite, w
 from .._core.codes import Status
 from .._core.grid import Grid
 from .._runtime.host import cast, namespace, on_host
+from .._runtime.keys import fold_in
 from ..coders.encode import encode
 from ..coders.omp import OMP
 from ..learners.alternating import Alternating
@@ -153,7 +153,7 @@ def _learn(
 ) -> Array:
     signal = signal.astype(working_dtype(signal))
     features = start.shape[1]
-    sample_key, fit_key = jax.random.split(key)
+    sample_key, fit_key = fold_in(key, 0), fold_in(key, 1)
     positions = count_positions(grid)
     batches = min(-(-positions // _BATCH_SIZE), _MAX_BATCHES)
     # Whole batches, since K-SVD would overfit a small last one.
@@ -163,9 +163,8 @@ def _learn(
     # From cosines, upkeep gains nothing for its time.
     learner = Alternating(coder, KSVD() if batches == 1 else _FullStepKSVD(), upkeep=None)
     state = learner.init(cast(start, signal.dtype))
-    return fit(learner, state, patches, key=fit_key, steps=steps, batch_size=_BATCH_SIZE, progress=progress)[
-        0
-    ].dictionary
+    state, _ = fit(learner, state, patches, key=fit_key, steps=steps, batch_size=_BATCH_SIZE, progress=progress)
+    return state.dictionary
 
 
 @on_host(3, 4)

@@ -12,6 +12,7 @@ from .._core.checks import Data, as_count, as_key, as_mask, is_traced, require_f
 from .._core.grid import Grid, Shape
 from .._core.linalg import abs_squared, binary_scale, divide_or_zero, matmul, normalise, sqrt_or_zero
 from .._runtime.host import namespace, on_host, to_host
+from .._runtime.keys import fold_in
 from ..coders.bayes import SparseBayes
 from ..coders.encode import encode, solve_locally
 from ..coders.omp import OMP
@@ -123,7 +124,7 @@ def _inpaint(
     signal = xp.where(usable, damaged, 0)
     scale = to_host(jax.jit(binary_scale)(abs(signal).max())).astype(signal.dtype)
     guess = fill_smoothly(signal / scale, usable, grid.axes)
-    sample_key, fit_key = jax.random.split(key)
+    sample_key, fit_key = fold_in(key, 0), fold_in(key, 1)
 
     def sample(guess: Array) -> tuple[Array, Array]:
         patches, seen = sample_patches(sample_key, grid, (guess, usable), min(count_positions(grid), _SAMPLE_SIZE))

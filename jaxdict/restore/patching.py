@@ -10,7 +10,7 @@ from jaxtyping import Array, Inexact, PRNGKeyArray
 
 from .._core.checks import Data, as_array, as_matrix, require_finite
 from .._core.grid import Grid, Shape
-from .._runtime.host import is_eager, namespace, to_host
+from .._runtime.host import is_eager, namespace
 from .._runtime.memory import require_indexable
 from .._runtime.shuffle import round_keys, shuffled
 
@@ -84,18 +84,12 @@ def sample_patches(key: PRNGKeyArray, grid: Grid, signals: Any, count: int) -> A
     """`count` flattened patches, from any position, of each of some aligned signals. None repeats until all are in."""
     xp = namespace(signals)
     positions = count_positions(grid)
-    keys = _sampling_keys(key)
-    numbers = shuffled(to_host(keys), xp.arange(count, dtype=np.int32) % positions, positions)
+    numbers = shuffled(round_keys(key), xp.arange(count, dtype=np.int32) % positions, positions)
     return jax.tree.map(lambda signal: grid.pick(signal, numbers), signals)
 
 
 def count_positions(grid: Grid) -> int:
     return grid.with_strides([1] * len(grid.along)).size
-
-
-@jax.jit
-def _sampling_keys(key: PRNGKeyArray) -> Array:
-    return round_keys(key)[None]
 
 
 def channel_means(patches: Inexact[Array, "n features"], channels: int) -> Inexact[Array, "n features"]:

@@ -10,7 +10,7 @@ import equinox as eqx
 import jax
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, UInt32
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from .._core.checks import working_dtype
 from .._runtime.blocks import rows_in_cache
@@ -43,7 +43,7 @@ class Minibatches(eqx.Module):
         if self.size >= len(data.signals) * data.shards.count:
             return with_fields(data, portion=1.0)
         draw = _Draw.of(len(data.signals), self.size, data.shards.count)
-        rows, present = draw.rows(_epoch_keys(key, draw.epoch(step)[None]), step[None], data.shards.index)
+        rows, present = draw.rows(round_keys(key, 0, draw.epoch(step)), step[None], data.shards.index)
         batch = jax.tree.map(lambda leaf: gather(leaf, rows[0]), data)
         return _as_minibatch(batch, present[0], self.size / (len(data.signals) * data.shards.count), self.largest_entry)
 
@@ -75,8 +75,7 @@ def stage(data: Batch, key: PRNGKeyArray, first_step: int, count: int, size: int
     """The minibatches of `count` steps, along a new first axis that is padded to `staged_steps`."""
     draw = _Draw.of(len(data.signals), size, 1)
     steps = np.arange(first_step, first_step + count, dtype=np.int32)
-    keys = np.asarray(_epoch_keys(key, padded(draw.epoch(steps), (MAX_BLOCK_STEPS,))))
-    rows, present = draw.rows(keys[:count], steps, 0)
+    rows, present = draw.rows(round_keys(key, 0, draw.epoch(steps)), steps, 0)
     batches = _as_minibatch(jax.tree.map(lambda leaf: leaf.take(rows, axis=0), data), present, None, None)
     return jax.tree.map(lambda leaf: padded(leaf, (staged_steps(data, size),)), batches)
 
@@ -84,11 +83,6 @@ def stage(data: Batch, key: PRNGKeyArray, first_step: int, count: int, size: int
 def _as_minibatch(batch: Batch, present: Any, portion: float | None, largest_entry: Array | None) -> Batch:
     present = present if batch.present is None else present & batch.present
     return dataclasses.replace(batch, present=present, portion=portion, largest_entry=largest_entry)
-
-
-@jax.jit
-def _epoch_keys(key: PRNGKeyArray, epochs: Int[Array, " n"]) -> UInt32[Array, "n 6"]:
-    return jax.vmap(lambda epoch: round_keys(jax.random.fold_in(jax.random.split(key)[0], epoch)))(epochs)
 
 
 @dataclasses.dataclass(frozen=True)
