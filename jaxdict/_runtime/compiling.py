@@ -12,7 +12,7 @@ Result = TypeVar("Result")
 def quick_jit(*static: int) -> Callable[[Callable[..., Result]], Callable[..., Result]]:
     """`jit` with these positions static, for a function that is never called from a traced one.
 
-    On a CPU it takes LLVM's first level of optimisation. For a learner's step, that compiles in a fifth less time than
+    On a CPU it takes LLVM's first level of optimisation. For a learner's step, that compiles in a tenth less time than
     the default, and runs as fast.
     """
 

@@ -25,7 +25,13 @@ from .multiplier import Multiplier
 from .penalty import Penalty
 
 _MAX_SLOTS = 256
+_MIN_FIRST_SLOTS = 20
 _SECOND_SLOTS = 32
+# A pass reads the whole dictionary, and a move the square of the slots. These entries of the one pay for the other.
+_ENTRIES_PER_SQUARED_SLOT = 40
+_ENTRIES_PER_SQUARED_MOVE = 10_000
+_MAX_MOVES = 16
+_SIGNALS_PER_STRAGGLER = 48  # The first stage leaves its slowest signals to the next, and the rest need not wait.
 _GROUP_SIZE = 32  # On a CPU.
 _MIN_PIVOT = 2**-8  # Float32 could seldom certify a support with a smaller one.
 _MIN_WORK = 1 << 17  # Signals times the dictionary's entries. Less does not repay compiling the later stages.
@@ -48,7 +54,8 @@ def _most_slots(dictionary: Array) -> int:
 
 def first_slots(dictionary: Array) -> int:
     """As many as cost little beside a product with the whole dictionary."""
-    return min(_rounded_up(max(int(math.sqrt(dictionary.size) / 6.4), 20)), _most_slots(dictionary))
+    slots = int(math.sqrt(dictionary.size / _ENTRIES_PER_SQUARED_SLOT))
+    return min(_rounded_up(max(slots, _MIN_FIRST_SLOTS)), _most_slots(dictionary))
 
 
 def solve_in_stages(
@@ -63,7 +70,7 @@ def solve_in_stages(
 
     widens = eps > 1e-10 and (problem.on_cpu or jax.default_backend() == "gpu")
     limits = _limits(problem, options, first_slots(problem.dictionary), multiplier)
-    limits = limits._replace(stragglers=count // 48, min_pivot=_MIN_PIVOT if widens else -math.inf)
+    limits = limits._replace(stragglers=count // _SIGNALS_PER_STRAGGLER, min_pivot=_MIN_PIVOT if widens else -math.inf)
     progress = _run_first_stage(problem, penalty, limits, wanted, multiplier)
 
     def run_later_stages() -> Progress:
@@ -78,8 +85,8 @@ def solve_in_stages(
 
 
 def _limits(problem: Problem, options: Options, slots: int, multiplier: Multiplier | None) -> Limits:
-    moves = 1 if problem.gram is None else min(max(round(math.sqrt(problem.dictionary.size) / 100), 1), 16)
-    moves = min(moves, len(problem.dictionary), options.max_steps)
+    moves = 1 if problem.gram is None else max(round(math.sqrt(problem.dictionary.size / _ENTRIES_PER_SQUARED_MOVE)), 1)
+    moves = min(moves, _MAX_MOVES, len(problem.dictionary), options.max_steps)
     passes = (4 * slots + 16) * (1 if multiplier is None else 3)  # A longer search is creeping through rounding errors.
     tolerance = jnp.asarray(options.tolerance, problem.scale.dtype)
     return Limits(slots, moves, min(passes, options.max_steps // moves), tolerance)

@@ -96,7 +96,7 @@ class ActiveSet(NamedTuple):
     ) -> "ActiveSet":
         """Adds an atom where `signs` is not 0, given its nearest combination and squared distance."""
         entering = (signs != 0)[None]
-        slot = _first(self.signs == 0) & entering
+        slot = (_slot_numbers(self.signs) == _first(self.signs == 0)) & entering
         return self._replace(
             indices=jnp.where(slot, atoms[None], self.indices),
             signs=jnp.where(slot, signs[None], self.signs),
@@ -114,8 +114,7 @@ class ActiveSet(NamedTuple):
         reach = jnp.where(direction * self.signs < 0, jnp.maximum(-self.values / direction, 0), jnp.inf)
         reach = lax.optimization_barrier(reach)  # As in `argmax`.
         step = jnp.minimum(reach.min(0), 1)[None]
-        slots = jnp.arange(len(reach), dtype=reach.dtype)[:, None]
-        first = jnp.where(reach <= step, slots, len(reach)).min(0)[None]
+        first = _first(reach <= step)
         dropped = first < len(reach)
         position = jnp.where(dropped, first, 0).astype(jnp.int32)
 
@@ -128,7 +127,7 @@ class ActiveSet(NamedTuple):
         inverse_root = jnp.where(dropped & (pivots > 0), lax.rsqrt(pivots), 0)
         lost = column * inverse_root
         left = (1 - step) * (direction - lost * (at_position(direction) * inverse_root))
-        leaving = slots == first
+        leaving = _slot_numbers(reach) == first
         values = jnp.where(leaving, 0, self.values + step * direction)
         active = self._replace(signs=jnp.where(leaving, 0, self.signs), values=values, lost=lost)
         return active, jnp.where(leaving, 0, left), dropped[0]
@@ -138,6 +137,10 @@ def _rows(array: Array, first: Array | int, size: int) -> Array:
     return lax.dynamic_slice_in_dim(array, first, size, allow_negative_indices=False)
 
 
-def _first(flags: Bool[Array, "slots n"]) -> Bool[Array, "slots n"]:
-    slots = jnp.arange(len(flags), dtype=jnp.float32)[:, None]
-    return slots == (jnp.where(flags, slots, jnp.inf)).min(0)[None]
+def _slot_numbers(like: Array) -> Float[Array, "slots 1"]:
+    return jnp.arange(len(like), dtype=jnp.float32)[:, None]
+
+
+def _first(flags: Bool[Array, "slots n"]) -> Float[Array, "1 n"]:
+    """The number of each signal's first flagged slot, or one past the last."""
+    return jnp.where(flags, _slot_numbers(flags), len(flags)).min(0)[None]
