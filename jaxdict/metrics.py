@@ -19,7 +19,7 @@ from ._core.checks import (
 from ._core.codes import Codes
 from ._core.frames import column_names, with_columns
 from ._core.linalg import cosines, divide_or_zero, highest_cosines, normalise
-from ._runtime.host import cast, namespace, on_host
+from ._runtime.host import cast, finished, namespace, on_host
 
 
 def _pair(reference: Data, estimate: Data) -> tuple[Array, Array]:
@@ -150,7 +150,8 @@ def coherence(D: Data) -> Float[Array, ""]:
     References:
         [Donoho and Elad 2003](references.md#learning).
     """
-    return _coherence(as_matrix("D", D, "atoms"))
+    dictionary = as_matrix("D", D, "atoms")
+    return finished(_coherence(dictionary), reading=dictionary)
 
 
 @jax.jit
@@ -179,7 +180,7 @@ def atoms_recovered(reference: Data, estimate: Data, tolerance: ArrayLike = 0.01
     """
     truth = as_matrix("reference", reference, "atoms")
     found = as_signals("estimate", as_matrix("estimate", estimate, "atoms"), truth)
-    return _atoms_recovered(truth, found, as_setting("tolerance", tolerance))
+    return finished(_atoms_recovered(truth, found, as_setting("tolerance", tolerance)), reading=(truth, found))
 
 
 @jax.jit

@@ -1,4 +1,4 @@
-"""What a script needs of long calls: Ctrl-C, progress bars, and the compilation cache."""
+"""What a script needs: Ctrl-C, progress bars, the compilation cache, and its own arrays back."""
 
 import signal
 
@@ -8,6 +8,7 @@ import pytest
 from helpers import KEY, ROOT, normal, planted, run_python
 
 import jaxdict as jd
+from jaxdict._runtime.host import empty
 
 D, _, X = planted(0, n=100)
 LEARNER = jd.Alternating(jd.MatchingPursuit(2), jd.MOD(), upkeep=None)
@@ -65,6 +66,41 @@ def test_an_interrupted_call_starts_no_more_blocks(interrupt, job, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         job()
     assert len(waits) <= 8
+
+
+def sharded(array):
+    mesh = jax.make_mesh((2,), ("rows",), axis_types=(jax.sharding.AxisType.Auto,))
+    return jax.device_put(array.copy(), jax.NamedSharding(mesh, jax.P("rows")))
+
+
+READERS = {
+    "init": lambda X: LEARNER.init(X),
+    "step": lambda X: LEARNER.step(LEARNER.init(D), X, key=KEY),
+    "fit": lambda X: jd.fit(LEARNER, LEARNER.init(D), X, key=KEY, steps=2),
+    "encode": lambda X: jd.encode(jd.OMP(2), X, X),
+    "encode on shards": lambda X: jd.encode(jd.OMP(2), X, sharded(X)),
+    "decode on shards": lambda X: jd.encode(jd.OMP(2), X.copy(), sharded(X)).decode(X),
+    "recover": lambda X: jd.recover(jd.OMP(2), X, X[:, :8], X[:8]),
+    "weights": lambda X: jd.Lasso(X),
+    "coherence": jd.metrics.coherence,
+    "atoms_recovered": lambda X: jd.metrics.atoms_recovered(X, X),
+    "sample_dictionary": lambda X: jd.sample_dictionary(KEY, X, len(X)),
+    "extract": lambda X: (jd.patches.extract(X, X.shape), jd.patches.extract(X.ravel(), 16, 16)),
+    "layers": lambda X: (jd.nn.SparseCoding(jd.OMP(2), X), jd.nn.LISTA(X, 0.1, steps=1)),
+}
+
+
+@pytest.mark.parametrize("name", READERS)
+def test_a_numpy_array_may_be_refilled_as_soon_as_a_call_returns(name, kernels):
+    """JAX reads an aligned array in place, and returns before it has finished."""
+    values = abs(normal(0, 576, 16))  # So many rows need no padding.
+    expected = jax.tree.map(np.array, READERS[name](values))
+    buffer = empty(values.shape, values.dtype)
+    for _ in range(20):
+        buffer[:] = values
+        found = READERS[name](buffer)
+        buffer[:] = 0
+        jax.tree.map(np.testing.assert_array_equal, found, expected)
 
 
 CACHED = """

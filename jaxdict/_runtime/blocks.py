@@ -14,7 +14,7 @@ import numpy as np
 
 from .buckets import block_size
 from .chunks import chunk_entries
-from .host import empty, is_eager, padded, to_device, to_host
+from .host import empty, finished, is_eager, padded, to_device, to_host
 from .launching import in_turn, side_by_side
 from .memory import require_room
 from .sharding import Layout
@@ -90,7 +90,7 @@ def by_rows(function: Callable[..., Result], shared: int, blocks: Callable[..., 
     def run(*arguments: Any) -> Result:
         rows = jax.tree.leaves(arguments[shared])[0]
         if not is_eager(arguments):
-            return compiled(Layout.of(rows, rows.ndim - 1), *arguments)
+            return finished(compiled(Layout.of(rows, rows.ndim - 1), *arguments), reading=arguments)
         program = functools.partial(compiled, Layout())
         return blocks(*arguments).map(program, arguments[:shared], arguments[shared:], rows.shape[:-1])
 

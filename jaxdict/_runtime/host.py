@@ -67,6 +67,12 @@ def to_device(tree: Tree, like: Any = None) -> Tree:
     return jax.device_put(tree, next((array.sharding for array in _jax_arrays(like) if array.committed), None))
 
 
+def finished(result: Tree, reading: Any) -> Tree:
+    """Waits for a result that reads NumPy arrays. JAX reads them in place, and the caller may next refill them."""
+    reads_numpy = any(isinstance(leaf, np.ndarray) for leaf in jax.tree.leaves(reading))
+    return jax.block_until_ready(result) if reads_numpy and not is_tracing() else result
+
+
 def on_host(*static: int) -> Callable[[Callable[Arguments, Tree]], Callable[Arguments, Tree]]:
     """Runs a function in NumPy where it can, and otherwise under `jit`, with these positions static.
 
@@ -79,7 +85,7 @@ def on_host(*static: int) -> Callable[[Callable[Arguments, Tree]], Callable[Argu
         @functools.wraps(function)
         def run(*arguments: Any) -> Tree:
             if not is_eager(arguments) or not all(map(_is_movable, _jax_arrays(arguments))):
-                return compiled(*arguments)
+                return finished(compiled(*arguments), reading=arguments)
             moved = (given if position in static else to_host(given) for position, given in enumerate(arguments))
             with np.errstate(all="ignore"):
                 return to_device(function(*moved), like=arguments)  # type: ignore[call-arg]

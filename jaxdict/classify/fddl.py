@@ -18,7 +18,7 @@ from .._core.frames import column_names, with_columns
 from .._core.linalg import divide_or_zero, matmul, sqrt_or_zero, zero_missing
 from .._runtime.buckets import bucket
 from .._runtime.fields import field
-from .._runtime.host import cast, first_rows, is_eager, is_tracing, namespace, padded, to_device, to_host
+from .._runtime.host import cast, finished, first_rows, is_eager, is_tracing, namespace, padded, to_device, to_host
 from .._runtime.sharding import Layout, Shards
 from ..learners.base import Info, Learner
 from ..learners.batch import Batch, checked_batch, layout_of, with_fields
@@ -145,7 +145,7 @@ class FDDL(Classifier, Learner[FDDLState]):
         signals = as_matrix("X", X, "signals")
         batch = self._labelled_batch("X", X, mask, labels, signals)
         if not is_eager(self, batch):
-            return _start(layout_of(batch), self, as_key(key), batch)
+            return finished(_start(layout_of(batch), self, as_key(key), batch), reading=batch)
         state = _start(Layout(), self, as_key(key), to_device(padded_data(batch), like=batch))
         return dataclasses.replace(state, codes=first_rows(state.codes, len(signals)))
 
@@ -295,7 +295,8 @@ def fisher_codes(
         return jax.jit(_fisher_codes, static_argnums=(0, 5))(layout_of(batch), fddl, dictionary, batch, codes, steps)
     compiled = jax.jit(_fisher_codes, static_argnums=0)
     if not is_eager(fddl, dictionary, batch, codes):
-        return compiled(layout_of(batch), fddl, dictionary, batch, codes, steps)
+        arrays = dictionary, batch, codes
+        return finished(compiled(layout_of(batch), fddl, *arrays, steps), reading=arrays)
     rows = to_device((padded_data(batch), padded(to_host(codes), (bucket(shape[0]),))), like=batch)
     return first_rows(compiled(Layout(), fddl, dictionary, *rows, steps), shape[0])
 

@@ -19,7 +19,7 @@ from .._runtime.blocks import Blocks, rows_in_cache
 from .._runtime.buckets import bucket
 from .._runtime.chunks import chunk_entries, chunk_size, map_chunks
 from .._runtime.derivatives import differentiated_as
-from .._runtime.host import cast, is_eager, padded, to_device, to_host
+from .._runtime.host import cast, finished, is_eager, padded, to_device, to_host
 from .._runtime.memory import require_room
 from .._runtime.sharding import Layout
 from .base import Coder
@@ -85,7 +85,8 @@ def run_solver(
     layout = Layout.of(signals, signals.ndim - 1)
     if coder.joint and layout.spec and layout.spec[-1]:
         raise ValueError("X must not have a jointly coded set split over devices; shard a leading axis of sets")
-    return _solve_on_shards(layout, solve, coder, dictionary, signals, mask, start)
+    arrays = dictionary, signals, mask, start
+    return finished(_solve_on_shards(layout, solve, coder, *arrays), reading=arrays)
 
 
 def coding_blocks(coder: Coder, dictionary: Array) -> Blocks:
@@ -107,7 +108,7 @@ def _solve_sets(solve: Solve, coder: Coder, dictionary: Array, rows: tuple) -> A
     """A set is never cut, but it may be padded."""
     program = functools.partial(_solve_block, solve)
     if rows[0].ndim == 1:
-        return program(coder, dictionary, *rows)
+        return finished(program(coder, dictionary, *rows), reading=rows)
     *sets, count, _ = rows[0].shape
     size = bucket(count) if coder.takes_padding else count
     shared = to_device((coder, dictionary), like=rows)

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Inexact, Int, PRNGKeyArray
 
 from .._core.checks import Data, as_array, as_matrix, require_finite, require_instance, working_dtype
 from .._core.linalg import normalise, normalise_or
+from .._runtime.host import finished
 from ..coders.base import Coder
 from ..coders.settings import broadcast_settings, split_settings
 from ..updates.base import UpdateRule, apply_rule, constraint_of
@@ -113,7 +114,7 @@ class Alternating(Learner[AlternatingState]):
         dictionary = as_matrix("D", D, "atoms")
         require_finite("D", dictionary)
         check_constraints(Constraints.of(self.constraint), dictionary)
-        return _start(self.update, self._constraints(), dictionary)
+        return finished(_start(self.update, self._constraints(), dictionary), reading=dictionary)
 
     def _pads_whole_data(self) -> bool:
         return self.takes_padding and self.update.takes_padding and not self.coder.joint

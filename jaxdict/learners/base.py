@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from .._core.checks import as_inexact, as_key, require_instance, require_pair
 from .._runtime.fields import PER_SIGNAL, declared, reset_on_override
-from .._runtime.host import is_eager, to_device
+from .._runtime.host import finished, is_eager, to_device
 from .._runtime.sharding import Layout, Shards
 from ..coders.settings import split_settings
 from .batch import Batch, batches_in, checked_batch, gathered, layout_of, with_fields
@@ -195,9 +195,9 @@ class Learner(eqx.Module, Generic[State]):
         data = checked_data(self, state, batch, mask, labels, "batch")
         state = self.promote(state, data)
         if not (is_eager(self, state, data) and self._pads_whole_data()):
-            return _step(layout_of(data), self, state, data, as_key(key))
+            return finished(_step(layout_of(data), self, state, data, as_key(key)), reading=data)
         advanced, info = _step(Layout(), self, padded_state(state), to_device(padded_data(data), data), as_key(key))
-        return trimmed_state(advanced, state), info
+        return finished((trimmed_state(advanced, state), info), reading=data)
 
     def _pads_whole_data(self) -> bool:
         """Whether padding leaves the result as it is under `jit`, where there is none."""

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Inexact, PRNGKeyArray
 
 from .._core.checks import Data, as_array, as_count, as_key, as_mask, as_shape, working_dtype
 from .._core.linalg import normalise, normalise_or
-from .._runtime.host import cast, is_eager, namespace, padded, to_device, to_host
+from .._runtime.host import cast, finished, is_eager, namespace, padded, to_device, to_host
 from .._runtime.memory import require_indexable
 from .._runtime.sharding import Layout, Shards
 from .._runtime.shuffle import round_keys, shuffled
@@ -52,7 +52,7 @@ def sample_dictionary(
             return atoms
     else:
         drawn = _draw(Layout.of(signals, signals.ndim - 1), key, signals, observed, n_atoms)
-    return _fill_and_normalise(key, drawn)
+    return finished(_fill_and_normalise(key, drawn), reading=(signals, observed))
 
 
 def _usable_rows(signals: Array, mask: Array | None) -> tuple[Array, Array]:
