@@ -67,7 +67,8 @@ class PenalisedCoder(Coder):
         return _tangent
 
     def bytes_per_signal(self, dictionary: Array) -> int:
-        return 16 * dictionary.dtype.itemsize * len(dictionary)
+        # Four times what FISTA holds. A chunk lasts as long as its slowest signal, so small ones are quicker.
+        return 64 * dictionary.dtype.itemsize * len(dictionary)
 
     def check_dictionary(self, dictionary: Array) -> None:
         require_real_if_positive(self.positive, dictionary)
