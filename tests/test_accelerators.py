@@ -234,3 +234,14 @@ def test_an_export_takes_any_number_of_signals(name):
         exported = jax.export.export(function)(D, signals)
     for count in (1, 300):
         close(exported.call(D, normal(0, count, 16)), function(D, normal(0, count, 16)), 1e-3)
+
+
+def test_learning_and_restoration_refuse_a_symbolic_shape():
+    signals = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 16"), np.float32)
+    learner = jd.Alternating(jd.OMP(2), jd.MOD())
+    for function in (
+        lambda X: jd.fit(learner, learner.init(D), X, key=KEY, steps=1),
+        lambda X: jd.denoise(X, 0.1, key=KEY),
+    ):
+        with pytest.raises(ValueError, match="must have a fixed shape in an export"):
+            jax.export.export(jax.jit(function))(signals)

@@ -34,7 +34,9 @@ def _capacity() -> float:
 
 def require_indexable(what: str, shape: tuple[int, ...], advice: str) -> None:
     """For entries that are numbered in one sequence, by 32-bit integers."""
-    if (count := math.prod(shape)) > _MAX_ENTRIES:
+    if jax.export.is_symbolic_dim(count := math.prod(shape)):
+        raise ValueError(f"{what} must have a fixed shape in an export, got {shape}")
+    if count > _MAX_ENTRIES:
         raise TooLargeError(f"{what}, of shape {shape}, number {count:,}, over the limit of {_MAX_ENTRIES:,}; {advice}")
 
 

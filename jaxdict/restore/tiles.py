@@ -104,7 +104,7 @@ def _blend_on_host(
         for corner, window in zip(places, windows, strict=True)
     )
     totals = np.zeros_like(signals[0]), np.zeros_like(signals[0].real)
-    with progress_bar(label or "", len(places), shown=label is not None) as bar:
+    with progress_bar(label or "", len(places), shown=label is not None, unit="tile") as bar:
         for window, terms in zip(windows, side_by_side(add_tile, calls), strict=True):
             for total, term in zip(totals, terms, strict=True):
                 total[window] += np.asarray(term)[tuple(map(slice, total[window].shape))]
@@ -129,7 +129,7 @@ def _blend_in_scan(
 
         terms = add_tile(settings, corner, tuple(map(window, signals)))
         if label is not None:
-            report(label, index, len(places))
+            report(label, index, len(places), unit="tile")
         return jax.tree.map(
             lambda total, term: lax.dynamic_update_slice(total, window(total) + term, origin), totals, terms
         ), None
