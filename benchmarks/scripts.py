@@ -61,6 +61,7 @@ def whole_scripts(options):
     cropped = [image[rng.integers(40) :, rng.integers(40) :] for image in images]
     D, X = data.patch_dictionary(options), data.patches(options, 102400)
     spams = "import spams\nX, D = inputs['X'].T, inputs['D'].T\n"
+    online = f"lambda1=0.15, batchsize=512, numThreads={CORES}, verbose=False"
     learning = "learner = jd.Alternating(jd.Lasso(0.15), jd.BlockDescent())\nX = inputs['X']\n"
 
     def rows():
@@ -78,8 +79,7 @@ def whole_scripts(options):
             yield _race_scripts(
                 f"online learning, {batches:,} batches of 512",
                 "SPAMS",
-                spams
-                + f"spams.trainDL(X, D=X[:, :256], lambda1=0.15, iter={batches}, numThreads={CORES}, batchsize=512)",
+                f"{spams}spams.trainDL(X, D=X[:, :256], iter={batches}, {online})",
                 learning + f"jd.fit(learner, learner.init(X[:256]), X, key=key, steps={batches}, batch_size=512)",
                 D=D,
                 X=X,
