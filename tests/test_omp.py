@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import pytest
 import references
@@ -55,6 +56,15 @@ def test_matches_scikit_learn(path, x64, count, sparsity):
         orthogonal_mp(D.T, X[:50].T, tol=16.0).T * (np.linalg.norm(X[:50], axis=1) > 4)[:, None],
         1e-10,
     )
+
+
+def test_signals_that_stop_at_different_sizes_keep_their_own_codes(path, x64):
+    """Pure JAX takes those that need many atoms aside, in groups."""
+    D, X = unit(normal(0, 60, 24, dtype=float)), normal(1, 700, 24, dtype=float)
+    X *= (np.geomspace(1.1, 30, 700)[np.arange(700) * 3 % 700] / np.linalg.norm(X, axis=1))[:, None]
+    codes = jax.jit(jd.encode)(jd.OMP(24, 1.0), D, X)
+    close(codes.dense(), orthogonal_mp(D.T, X.T, tol=1.0).T, 1e-9)
+    assert np.sum(codes.nonzeros() <= 8) > 128 and np.sum(codes.nonzeros() > 8) > 256
 
 
 @pytest.mark.parametrize("order_recursive", [False, True])

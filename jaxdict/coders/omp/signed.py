@@ -11,10 +11,12 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Inexact, Int
 
 from ..._core.linalg import abs_squared, squared_norm, take, times, widen
-from ..._runtime.chunks import anywhere
+from ..._runtime.chunks import anywhere, redo_rows
 from ..least_squares.rounding import above_noise
 from ..problem import Problem
 from .selection import GreedyFit, best_atoms, capacities, in_stages, independent
+
+_GROUP_SIZE = 128  # The fewest signals that repay reading the dictionary at each step.
 
 
 class _Pursuit(NamedTuple):
@@ -28,12 +30,59 @@ class _Pursuit(NamedTuple):
     inverse_factor: Inexact[Array, "slots n slots"]  # The inverse Cholesky factor: `basis = this @ atoms`.
     least_pivots: Float[Array, " n"]
 
+    def select(self, rows: Int[Array, " few"]) -> "_Pursuit":
+        return _Pursuit(
+            self.size,
+            self.running[rows],
+            self.residuals[rows],
+            None if self.distances is None else self.distances[rows],
+            self.indices[rows],
+            self.values[rows],
+            self.basis[:, rows],
+            self.inverse_factor[:, rows],
+            self.least_pivots[rows],
+        )
+
 
 def gram_schmidt_omp(problem: Problem, sparsity: int, max_residuals: Array, order_recursive: bool) -> GreedyFit:
     """Keeps the residuals themselves: right for any mask, tolerance and size of dictionary."""
     signals = problem.signals
     count, features = signals.shape
     energy = squared_norm(signals)
+    start = _Pursuit(
+        jnp.zeros((), jnp.int32),
+        energy > max_residuals**2,
+        signals,
+        jnp.ones_like(energy, shape=(count, len(problem.dictionary))) if order_recursive else None,
+        jnp.zeros_like(signals, jnp.int32, (count, 1)),
+        jnp.zeros_like(signals, shape=(count, 1)),
+        jnp.zeros_like(signals, shape=(1, count, features)),
+        jnp.zeros_like(signals, shape=(1, count, 1)),
+        jnp.ones_like(energy),
+    )
+
+    def finish(state: _Pursuit) -> GreedyFit:
+        values = widen(state.values, sparsity, 1)
+        indices = widen(state.indices, sparsity, 1)
+        return GreedyFit(values, indices, squared_norm(state.residuals), state.least_pivots, state.distances)
+
+    first, *later = capacities(sparsity)
+    begun = _pursue(problem, max_residuals, start, first)
+    if not later:
+        return finish(begun)
+
+    def go_on(rows: Array) -> GreedyFit:
+        run = functools.partial(_pursue, problem.select(rows), max_residuals[rows])
+        return in_stages(later, begun.select(rows), run, lambda state: state.running, finish)
+
+    # Under a tolerance most signals stop early. On a CPU the rest go on in groups, so that finished ones cost nothing.
+    groups = max(count // _GROUP_SIZE, 1) if problem.on_cpu else 1
+    return redo_rows(go_on, begun.running, finish(begun), -(-count // groups))
+
+
+def _pursue(problem: Problem, max_residuals: Array, state: _Pursuit, slots: int) -> _Pursuit:
+    """Adds atoms until every signal has stopped, or has this many."""
+    energy = squared_norm(problem.signals)
     limit = max_residuals**2
 
     def step(state: _Pursuit) -> _Pursuit:
@@ -64,32 +113,13 @@ def gram_schmidt_omp(problem: Problem, sparsity: int, max_residuals: Array, orde
             jnp.minimum(state.least_pivots, jnp.where(helps, pivots, 1)),
         )
 
-    def run(state: _Pursuit, slots: int) -> _Pursuit:
-        state = state._replace(
-            indices=widen(state.indices, slots, 1),
-            values=widen(state.values, slots, 1),
-            basis=widen(state.basis, slots, 0),
-            inverse_factor=widen(state.inverse_factor, slots, 0, 2),
-        )
-        return lax.while_loop(lambda state: state.running.any() & (state.size < slots), step, state)
-
-    def finish(state: _Pursuit) -> GreedyFit:
-        values = widen(state.values, sparsity, 1)
-        indices = widen(state.indices, sparsity, 1)
-        return GreedyFit(values, indices, squared_norm(state.residuals), state.least_pivots, state.distances)
-
-    start = _Pursuit(
-        jnp.zeros((), jnp.int32),
-        energy > limit,
-        signals,
-        jnp.ones_like(energy, shape=(count, len(problem.dictionary))) if order_recursive else None,
-        jnp.zeros_like(signals, jnp.int32, (count, 1)),
-        jnp.zeros_like(signals, shape=(count, 1)),
-        jnp.zeros_like(signals, shape=(1, count, features)),
-        jnp.zeros_like(signals, shape=(1, count, 1)),
-        jnp.ones_like(energy),
+    state = state._replace(
+        indices=widen(state.indices, slots, 1),
+        values=widen(state.values, slots, 1),
+        basis=widen(state.basis, slots, 0),
+        inverse_factor=widen(state.inverse_factor, slots, 0, 2),
     )
-    return in_stages(capacities(sparsity), start, run, lambda state: state.running, finish)
+    return lax.while_loop(lambda state: state.running.any() & (state.size < slots), step, state)
 
 
 def batch_omp(problem: Problem, sparsity: int, order_recursive: bool) -> GreedyFit:
