@@ -67,6 +67,16 @@ def test_basis_pursuit_is_at_the_optimum(path, positive):
                 assert not ok[i] or best is None or abs(Z[i]).sum() <= abs(best).sum() * 1.001, (name, share)
 
 
+@pytest.mark.slow_in_jax
+@pytest.mark.optimised
+def test_rounding_never_takes_basis_pursuit_over_its_bound(path):
+    D, _, X = planted(0, n=20000, atoms=96, features=32, sparsity=5, noise=0)
+    for bound in np.float32([3e-4, 0.1]):
+        codes = jd.encode(jd.BasisPursuit(bound), D, X)
+        residuals = np.linalg.norm(X - np.asarray(codes.values, float) @ D, axis=1)
+        assert not np.any(codes.status) and residuals.max() <= bound
+
+
 @pytest.mark.parametrize("dtype", [np.float32, slow(np.float64), slow(np.complex64)])
 @pytest.mark.slow_in_jax
 @pytest.mark.optimised

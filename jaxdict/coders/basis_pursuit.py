@@ -25,6 +25,7 @@ from .least_squares.tangent import correlation_tangent
 from .problem import Problem
 
 _MIN_STEP_RATIO = 0.25  # Longer steps in `l1` add atoms that must then be dropped.
+_AIM_INSIDE = 1.5  # In units of slack. A computed residual right at the bound may truly be over it.
 
 
 class BasisPursuit(Coder):
@@ -161,7 +162,7 @@ class _Bound(NamedTuple):
         rounding = rounding_error(self.signal_norm, l1_norms)
         exact = self.limit <= 2 * rounding
         slack = jnp.where(exact, 2 * rounding, jnp.maximum(rounding, self.solver_error))
-        return jnp.where(exact, 0, self.limit - slack), slack
+        return jnp.where(exact, 0, self.limit - _AIM_INSIDE * slack), slack
 
 
 class _ResidualBound(Multiplier):

@@ -150,7 +150,8 @@ class MultiplierSearch {
       if (ends_in_exact_fit(point, slack)) return kFound;
       upper_ = multiplier;
     } else {
-      const double residual = point.residual_norm(point.values), aim = bound - slack;
+      // A computed residual right at the bound may truly be over it, so all that is accepted lies inside.
+      const double residual = point.residual_norm(point.values), aim = bound - 1.5 * slack;
       if (std::abs(residual - aim) <= slack) return kFound;
       (residual > aim ? upper_ : lower_) = multiplier;
       const double slope = point.l1_norm(point.direction);
