@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pytest
 from helpers import KEY, ROOT, normal, planted, run_python
+from test_sharding import shard
 
 import jaxdict as jd
 from jaxdict._runtime.host import empty
@@ -68,18 +69,13 @@ def test_an_interrupted_call_starts_no_more_blocks(interrupt, job, monkeypatch):
     assert len(waits) <= 8
 
 
-def sharded(array):
-    mesh = jax.make_mesh((2,), ("rows",), axis_types=(jax.sharding.AxisType.Auto,))
-    return jax.device_put(array.copy(), jax.NamedSharding(mesh, jax.P("rows")))
-
-
 READERS = {
     "init": lambda X: LEARNER.init(X),
     "step": lambda X: LEARNER.step(LEARNER.init(D), X, key=KEY),
     "fit": lambda X: jd.fit(LEARNER, LEARNER.init(D), X, key=KEY, steps=2),
     "encode": lambda X: jd.encode(jd.OMP(2), X, X),
-    "encode on shards": lambda X: jd.encode(jd.OMP(2), X, sharded(X)),
-    "decode on shards": lambda X: jd.encode(jd.OMP(2), X.copy(), sharded(X)).decode(X),
+    "encode on shards": lambda X: jd.encode(jd.OMP(2), X, shard(X.copy())),
+    "decode on shards": lambda X: jd.encode(jd.OMP(2), X.copy(), shard(X.copy())).decode(X),
     "recover": lambda X: jd.recover(jd.OMP(2), X, X[:, :8], X[:8]),
     "weights": lambda X: jd.Lasso(X),
     "coherence": jd.metrics.coherence,
