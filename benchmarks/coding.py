@@ -15,7 +15,7 @@ import jaxdict as jd
 from . import data
 from .harness import CORES, Contender, ours, race, threaded
 
-CHECKED = 2048  # Answers are scored on this many signals, which is all that slow peers get.
+CHECKED = 2048  # Answers are scored on this many signals.
 
 
 def _head(codes):
@@ -55,8 +55,8 @@ def _race_omp(options, D, X, sparsity, order_recursive=False, slow_peers=True):
         contenders.append(Contender("orthogonal-matching-pursuit-gpu", run, lambda Z: score(Z[:CHECKED])))
     peers = {"scikit-learn": functools.partial(sparse_encode, n_jobs=CORES), "dictlearn": dictlearn.sparse_encode}
     for name, encode in peers.items() if slow_peers else ():
-        run = threaded(lambda encode=encode: encode(few, D, algorithm="omp", n_nonzero_coefs=sparsity))
-        contenders.append(Contender(name, run, score, len(few) / len(X)))
+        run = threaded(lambda encode=encode: encode(X, D, algorithm="omp", n_nonzero_coefs=sparsity))
+        contenders.append(Contender(name, run, lambda Z: score(Z[:CHECKED])))
     # SPAMS's OMP is the order-recursive form, which fits a few per cent better than the plain one.
     slack = 1.0001 if order_recursive else 1.05
     race(options, contenders, "squared residual", lambda score, peer: score <= slack * peer, len(X), len(X) * D.size)
@@ -115,8 +115,8 @@ def _race_lasso(options, D, X, l1, positive=False, spams_dtype="f", slow_peers=F
         *ours(lambda: jd.encode(jd.Lasso(l1, positive=positive), D, X), lambda codes: score(_head(codes))),
     ]
     if slow_peers:
-        run = functools.partial(sparse_encode, X[:CHECKED], D, algorithm="lasso_lars", alpha=l1, n_jobs=CORES)
-        contenders.append(Contender("scikit-learn", run, score, len(few) / len(X)))
+        run = functools.partial(sparse_encode, X, D, algorithm="lasso_lars", alpha=l1, n_jobs=CORES)
+        contenders.append(Contender("scikit-learn", run, lambda Z: score(Z[:CHECKED])))
     race(options, contenders, "objective", lambda score, peer: score <= peer * (1 + 1e-5), len(X), len(X) * D.size)
 
 
