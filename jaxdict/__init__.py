@@ -27,8 +27,9 @@ from .learners.base import Info, Learner, LearnerState
 from .learners.batch import Batch
 from .learners.dictionaries import dct_dictionary, sample_dictionary
 from .learners.upkeep import Upkeep
-from .restore.denoising import denoise, denoising_dictionary
+from .restore.denoising import denoise, denoising_dictionary, estimate_noise
 from .restore.inpainting import inpaint
+from .restore.noise import Noise
 from .restore.sensing import recover, recover_blocks, sense_blocks
 from .training.fit import fit
 from .training.saving import load, save
@@ -82,6 +83,7 @@ __all__ = [
     "MultiView",
     "MultiViewInfo",
     "MultiViewState",
+    "Noise",
     "NonNegative",
     "Posterior",
     "Problem",
@@ -96,6 +98,7 @@ __all__ = [
     "denoise",
     "denoising_dictionary",
     "encode",
+    "estimate_noise",
     "field",
     "fisher_codes",
     "fit",

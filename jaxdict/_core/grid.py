@@ -113,6 +113,9 @@ class Grid:
     def with_strides(self, strides: Sequence[int]) -> "Grid":
         return Grid(tuple(map(Axis.covering, self.signal_shape, self.patch_shape, strides)), self.axes)
 
+    def with_channels(self, count: int) -> "Grid":
+        return Grid((*self.along[: self.axes], Axis.covering(count, count, 1)), self.axes)
+
     @property
     def signal_shape(self) -> Shape:
         return tuple(axis.size for axis in self.along)

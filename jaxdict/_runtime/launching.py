@@ -37,7 +37,8 @@ def side_by_side(program: functools.partial, calls: Iterable[tuple]) -> Iterator
     `program` is a function under `jit`, with its static arguments. The calls all have the same shapes.
     """
     calls = iter(calls)
-    first = next(calls)
+    if (first := next(calls, None)) is None:
+        return
     calls = itertools.chain([first], calls)
     executable = _shared_executable(program, first) if jax.default_backend() == "cpu" and _THREADS > 1 else None
     if executable is None:

@@ -150,3 +150,16 @@ def ksvd_sweep(
     results = [(dictionary.shape, dictionary.dtype), (residuals.shape, residuals.dtype)]
     observed = jnp.zeros(0, bool) if mask is None else mask
     return _call("ksvd", results, values, indices, dictionary, residuals, observed, inertia, **settings)[0]
+
+
+def matching(
+    signal: Array, allowed: Array, corners: Array, offsets: Array, window: Array, *, width: int, group: int
+) -> Array:
+    results = [((len(corners), group), jnp.dtype(jnp.int32))]
+    return _call("matching", results, signal, allowed, corners, offsets, window, width=width)[0]
+
+
+def combining(guide: Array, noisy: Array, variances: Array, members: Array, offsets: Array) -> tuple[Array, Array]:
+    """The totals and the weights. Channels come first, and share their groups."""
+    results = [(noisy.shape, noisy.dtype)] * 2
+    return tuple(_call("combining", results, guide, noisy, variances, members[None], offsets[None]))

@@ -1,41 +1,37 @@
-"""Denoising by sparse coding of overlapping patches (Elad and Aharon 2006)."""
+"""Denoises a whole signal."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import Any
 
 import jax.numpy as jnp
-from jax.typing import ArrayLike
+import numpy as np
+from jax import lax
 from jaxtyping import Array, Inexact, PRNGKeyArray
 
-from .._core.checks import Data, as_count, as_key, as_setting, require_finite, working_dtype
-from .._core.codes import Status
+from .._core.checks import Data, as_count, as_key, require_finite, working_dtype
 from .._core.grid import Grid
-from .._runtime.host import cast, namespace, on_host
-from .._runtime.keys import fold_in
-from ..coders.encode import encode
-from ..coders.omp import OMP
-from ..learners.alternating import Alternating
+from .._runtime.host import namespace, on_host, to_host
 from ..learners.dictionaries import dct_dictionary
-from ..training.fit import fit
-from ..updates.base import CodedBatch
-from ..updates.ksvd import KSVD
-from .patching import as_whole_signal, channel_means, checked_grid, count_positions, sample_patches, usual_atoms
-from .tiles import blend_patches
+from .arrays import cosines, product
+from .layout import ChannelAxis, Layout, as_complex, as_real, checked_layout, find_bands
+from .noise import Noise
+from .patch_coding import code_patches, learn_atoms
+from .patching import MAX_OVERLAP, as_whole_signal, checked_grid, default_patch_shape, usual_atoms
+from .preparing import Prepared, checked_noise, require_digits
+from .white_noise import remove_white_noise
 
-# Coding stops at a residual of noise_std · (√features + margin). The norm of pure noise varies by
-# about 0.7 noise_std at any patch size. Learning keeps further from the noise, so as not to learn it.
-_LEARNING_MARGIN = 1.2
-_CODING_MARGIN = 0.65
-_BATCH_SIZE = 16384
-_MAX_BATCHES = 8
+_GUIDE_OVERLAP = 18  # Before groups, more gains 0.01 dB.
 
 
 def denoise(
     noisy: Data,
-    noise_std: ArrayLike,
+    noise_std: Data | Noise | None = None,
     *,
     key: PRNGKeyArray | None = None,
+    channel_axis: ChannelAxis = "auto",
+    groups: bool = True,
     dictionary: Data | None = None,
     patch_shape: int | Sequence[int] | None = None,
     stride: int | Sequence[int] | None = None,
@@ -43,20 +39,25 @@ def denoise(
     steps: int = 20,
     progress: bool = False,
 ) -> Inexact[Array, "..."]:
-    """Removes white noise from a sound, an image or a video.
+    """Removes the noise from a sound, a picture, a volume or a video.
 
-    Each patch is coded down to the level of the noise, and the overlapping results are averaged,
-    the sparser ones counting for more.
+    It learns atoms from the noisy signal by K-SVD, and codes each patch down to the level of the noise. That estimate
+    then guides three passes over groups of similar patches, in which each patch is rebuilt from the others.
 
     Args:
-        noisy: 1 to 3 axes. A further last axis of at most 4 entries is taken for channels.
-        noise_std: The standard deviation of the noise, in the units of `noisy`.
+        noisy: 1 to 3 axes, and perhaps channels. Real or complex, in any units.
+        noise_std: By default the noise is found as by `estimate_noise`. Otherwise the result of that function, or the
+            standard deviation of white noise in the units of `noisy`: a number, one for each channel, or a map in the
+            shape of `noisy`, with or without its channels.
         key: For learning; not needed with a `dictionary`.
+        channel_axis: The axis that holds channels, or None if there is none. By default it is
+            [inferred](restoration.md#layouts).
+        groups: False stops after the dictionary, which is K-SVD denoising as it was published.
         dictionary: Atoms for flattened patches without their means. By default they are learned
             from `noisy` by `denoising_dictionary`.
-        patch_shape: Covers the leading axes, and makes the rest channels. By default 8×8 for a grey
-            image, 6×6 for a colour one, 128 for a sound and 4×6×6 for a grey video.
-        stride: The step between patches. By default, at most 64 patches cover an entry.
+        patch_shape: That of the atoms, without the channels. By default 8×8 for a grey picture, 6×6 for a colour one,
+            128 for a sound and 4×6×6 for a grey video.
+        stride: The step between the patches that are coded. By default at most 18 cover an entry, or 64 without groups.
         n_atoms: How many atoms to learn: by default twice the features, and at least 256.
         steps: K-SVD steps, each on up to 16,384 patches. 0 keeps the cosine atoms that it starts from.
         progress: Show progress bars.
@@ -65,27 +66,30 @@ def denoise(
         The estimate, in the shape and units of `noisy`. It is floating point, and is not clipped.
 
     Examples:
-        >>> clean = np.sin(np.arange(300) / 9)
-        >>> noisy = clean + np.random.default_rng(0).normal(0, 0.2, 300)
-        >>> denoised = jd.denoise(noisy, 0.2, key=jax.random.key(0), patch_shape=32, steps=2)
-        >>> bool(np.std(denoised - clean) < 0.12)
+        >>> clean = np.sin(np.arange(2000) / 9)
+        >>> noisy = clean + np.random.default_rng(0).normal(0, 0.2, 2000)
+        >>> denoised = jd.denoise(noisy, key=jax.random.key(0), patch_shape=32, steps=2)
+        >>> bool(np.std(denoised - clean) < 0.06)
         True
 
     References:
-        [Elad and Aharon 2006](references.md#restoration-and-layers).
+        [Elad and Aharon 2006; Herbreteau and Kervrann 2022 and 2023](references.md#restoration-and-layers).
     """
-    signal, noise = _checked(noisy, noise_std)
-    grid, atoms = checked_grid("noisy", signal.shape, patch_shape, stride, dictionary)
+    signal, layout = _checked(noisy, channel_axis, patch_shape, dictionary)
+    noise = checked_noise(noise_std, layout, signal)
+    grid, atoms = checked_grid(layout, patch_shape, stride, dictionary, _GUIDE_OVERLAP if groups else MAX_OVERLAP)
+    require_digits("noisy", noisy, signal, noise)
     if atoms is None:
-        atoms = _checked_learn(signal, noise, key, grid, n_atoms, steps, progress)
-    return _denoise(signal, noise, atoms, grid, bool(progress))
+        atoms = _checked_learn(signal, noise, key, layout, grid, n_atoms, steps, progress)
+    return _denoise(signal, noise, atoms, layout, grid, bool(groups), bool(progress))
 
 
 def denoising_dictionary(
     noisy: Data,
-    noise_std: ArrayLike,
+    noise_std: Data | Noise | None = None,
     *,
     key: PRNGKeyArray,
+    channel_axis: ChannelAxis = "auto",
     patch_shape: int | Sequence[int] | None = None,
     n_atoms: int | None = None,
     steps: int = 20,
@@ -97,13 +101,14 @@ def denoising_dictionary(
         noisy: As for `denoise`.
         noise_std: Likewise.
         key: Likewise.
+        channel_axis: Likewise.
         patch_shape: Likewise.
         n_atoms: Likewise.
         steps: Likewise.
         progress: Likewise.
 
     Returns:
-        Unit atoms for flattened patches without their means.
+        Unit atoms for patches without their means, flattened in the order of the axes of `noisy`.
 
     Examples:
         >>> noisy = np.sin(np.arange(300) / 9) + np.random.default_rng(0).normal(0, 0.2, 300)
@@ -113,72 +118,92 @@ def denoising_dictionary(
     References:
         [Elad and Aharon 2006](references.md#restoration-and-layers).
     """
-    signal, noise = _checked(noisy, noise_std)
-    grid, _ = checked_grid("noisy", signal.shape, patch_shape, None, None)
-    return _checked_learn(signal, noise, key, grid, n_atoms, steps, progress)
+    signal, layout = _checked(noisy, channel_axis, patch_shape)
+    noise = checked_noise(noise_std, layout, signal)
+    grid, _ = checked_grid(layout, patch_shape, None, None)
+    return _checked_learn(signal, noise, key, layout, grid, n_atoms, steps, progress)
 
 
-def _checked(noisy: Data, noise_std: ArrayLike) -> tuple[Array, Array]:
+def estimate_noise(noisy: Data, *, channel_axis: ChannelAxis = "auto") -> Noise:
+    """Finds the noise in a signal, from the signal alone.
+
+    It may be white, correlated as from a camera, different in each channel, or growing with the signal as photon
+    noise does. It is measured where the signal is flattest, so a signal that is rough everywhere gives too much.
+
+    Args:
+        noisy: As for `denoise`.
+        channel_axis: Likewise.
+
+    Returns:
+        What `denoise` would find, and what it takes as `noise_std`.
+
+    Examples:
+        >>> noisy = np.sin(np.arange(5000) / 9) + np.random.default_rng(0).normal(0, 0.2, 5000)
+        >>> round(float(jd.estimate_noise(noisy)), 1)
+        0.2
+
+    References:
+        [Ponomarenko et al. 2007; Foi et al. 2008](references.md#restoration-and-layers).
+    """
+    return _estimate_noise(*_checked(noisy, channel_axis))
+
+
+def _checked(noisy: Data, channel_axis: ChannelAxis, patch_shape: Any = None, dictionary: Any = None) -> tuple:
     signal = as_whole_signal("noisy", noisy)
     require_finite("noisy", signal, "; jd.inpaint fills in missing entries")
-    return signal, as_setting("noise_std", noise_std)
+    layout = checked_layout("noisy", signal.shape, channel_axis, patch_shape)
+    if channel_axis == "auto" and patch_shape is None:
+        bands = find_bands(signal, layout)
+        if dictionary is None or np.shape(dictionary)[-1:] == (bands.channels * math.prod(default_patch_shape(bands)),):
+            return signal, bands
+    return signal, layout
 
 
 def _checked_learn(
+    signal: Array, noise: Any, key: Any, layout: Layout, grid: Grid, n_atoms: int | None, steps: int, progress: bool
+) -> Array:
+    n_atoms = None if n_atoms is None else as_count("n_atoms", n_atoms)
+    return _learn(signal, noise, as_key(key), layout, grid, n_atoms, as_count("steps", steps, 0), bool(progress))
+
+
+@on_host(1)
+def _estimate_noise(signal: Array, layout: Layout) -> Noise:
+    return Prepared(signal, layout, working_dtype(signal)).report()
+
+
+@on_host(3, 4, 5, 6, 7)
+def _learn(
     signal: Array,
-    noise: Array,
-    key: PRNGKeyArray | None,
+    noise: Any,
+    key: PRNGKeyArray,
+    layout: Layout,
     grid: Grid,
     n_atoms: int | None,
     steps: int,
     progress: bool,
 ) -> Array:
-    n_atoms = usual_atoms(grid) if n_atoms is None else n_atoms
-    start = dct_dictionary(grid.patch_shape, n_atoms)
-    return _learn(signal, noise, start, as_key(key), grid, as_count("steps", steps, 0), bool(progress))
+    prepared = Prepared(signal, layout, working_dtype(signal))
+    whitening = prepared.whitening(noise)
+    grid = grid.with_channels(whitening.components.shape[-1])
+    start = to_host(dct_dictionary(grid.patch_shape, n_atoms or usual_atoms(math.prod(grid.patch_shape))))
+    # An atom that is the same in every channel goes to the first component, and so on.
+    start = product(start.reshape(-1, grid.channels), cosines(grid.channels).T.astype(start.dtype)).reshape(start.shape)
+    atoms = learn_atoms(whitening.components, whitening.variance, start, key, grid, steps, progress)
+    atoms = whitening.restore_atoms(atoms)
+    xp = namespace(atoms)
+    atoms = atoms / xp.sqrt(xp.maximum((atoms**2).sum(1, keepdims=True), 1e-30))
+    return layout.restore_atoms(as_complex(atoms) if jnp.iscomplexobj(signal) else atoms, grid.patch_shape[:-1])
 
 
-class _FullStepKSVD(KSVD):
-    """Under heavy noise most codes are empty, so a large batch looks short. Holding its atoms back only slows them."""
-
-    takes_padding: ClassVar[bool] = True
-
-    def update(self, memory: None, dictionary: Array, batch: CodedBatch) -> tuple[None, Array]:
-        return super().update(memory, dictionary, dataclasses.replace(batch, inertia=jnp.zeros_like(batch.inertia)))
-
-
-@on_host(4, 5, 6)
-def _learn(
-    signal: Array, noise: Array, start: Array, key: PRNGKeyArray, grid: Grid, steps: int, progress: bool
-) -> Array:
-    signal = signal.astype(working_dtype(signal))
-    features = start.shape[1]
-    sample_key, fit_key = fold_in(key, 0), fold_in(key, 1)
-    positions = count_positions(grid)
-    batches = min(-(-positions // _BATCH_SIZE), _MAX_BATCHES)
-    # Whole batches, since K-SVD would overfit a small last one.
-    patches = sample_patches(sample_key, grid, signal, batches * _BATCH_SIZE if batches > 1 else positions)
-    patches -= channel_means(patches, grid.channels)
-    coder = OMP(max(features // 4, 8), noise * (features**0.5 + _LEARNING_MARGIN))
-    # From cosines, upkeep gains nothing for its time.
-    learner = Alternating(coder, KSVD() if batches == 1 else _FullStepKSVD(), upkeep=None)
-    state = learner.init(cast(start, signal.dtype))
-    state, _ = fit(learner, state, patches, key=fit_key, steps=steps, batch_size=_BATCH_SIZE, progress=progress)
-    return state.dictionary
-
-
-@on_host(3, 4)
-def _denoise(signal: Array, noise: Array, dictionary: Array, grid: Grid, progress: bool) -> Array:
-    signal = signal.astype(working_dtype(signal, dictionary))
-    features = dictionary.shape[1]
-    coder = OMP(features, noise * (features**0.5 + _CODING_MARGIN), order_recursive=True)
-    label = "denoising" if progress else None
-    blended, weights = blend_patches(_estimate, (coder, dictionary), grid, signal, progress=label)
-    return namespace(signal).where(weights > 0, blended, signal)
-
-
-def _estimate(tile: Grid, coder: OMP, dictionary: Array, patches: Array) -> tuple[Array, Array]:
-    means = channel_means(patches, tile.channels)
-    codes = encode(coder, dictionary, patches - means)
-    weights = jnp.where(codes.status < Status.NON_FINITE, 1 / (1 + codes.nonzeros()), 0)
-    return means + codes.decode(dictionary), weights.astype(patches.real.dtype)[:, None]
+@on_host(3, 4, 5, 6)
+def _denoise(signal: Array, noise: Any, atoms: Array, layout: Layout, grid: Grid, groups: bool, progress: bool) -> Array:
+    dtype = working_dtype(signal, atoms)
+    prepared = Prepared(signal, layout, dtype)
+    whitening = prepared.whitening(noise)
+    atoms = layout.arrange_atoms(atoms.astype(dtype), grid.patch_shape[:-1])
+    if jnp.iscomplexobj(atoms):  # A complex coefficient is a real one for the atom, and another for i times the atom.
+        atoms = as_real(namespace(atoms).concatenate([atoms, 1j * atoms]))
+    grid = grid.with_channels(whitening.components.shape[-1])
+    problem = whitening.components, whitening.variance, whitening.whiten_atoms(atoms), grid
+    estimate = remove_white_noise(*problem, progress) if groups else code_patches(*problem, "denoising" * progress or None)
+    return prepared.restore(whitening.restore(estimate))

@@ -8,16 +8,20 @@ import jax
 import numpy as np
 from jaxtyping import Array, Inexact, PRNGKeyArray
 
-from .._core.checks import Data, as_array, as_matrix, require_finite
+from .._core.checks import Data, as_array, as_matrix, as_shape, require_finite
 from .._core.grid import Grid, Shape
 from .._runtime.host import is_eager, namespace
 from .._runtime.memory import require_indexable
 from .._runtime.shuffle import round_keys, shuffled
+from .layout import FEW_CHANNELS, Layout
 
-_MAX_CHANNELS = 4
-_MAX_OVERLAP = 64  # Averaging more patches over an entry costs time and gains little.
-# By the number of axes: for one channel, and for several.
-_PATCH_SHAPES = {1: ((128,), (64,)), 2: ((8, 8), (6, 6)), 3: ((4, 6, 6), (3, 5, 5))}
+# By the number of axes: for one channel, for a few, and for many.
+_PATCH_SHAPES = {
+    1: ((128,), (64,), (16,)),
+    2: ((8, 8), (6, 6), (4, 4)),
+    3: ((4, 6, 6), (3, 5, 5), (2, 3, 3)),
+}
+MAX_OVERLAP = 64  # Averaging more patches over an entry costs time and gains little.
 
 
 def as_whole_signal(name: str, value: Data) -> Array:
@@ -28,54 +32,54 @@ def as_whole_signal(name: str, value: Data) -> Array:
 
 
 def checked_grid(
-    name: str,
-    shape: Shape,
+    layout: Layout,
     patch_shape: int | Sequence[int] | None,
     stride: int | Sequence[int] | None,
     dictionary: Data | None,
+    overlap: int = MAX_OVERLAP,
 ) -> tuple[Grid, Array | None]:
-    """The grid and the dictionary, with defaults for what is None."""
+    """The grid over the arranged signal, and the dictionary, with defaults for what is None."""
     atoms = None if dictionary is None else as_matrix("dictionary", dictionary, "atoms")
     if patch_shape is None:
-        patch_shape = _default_patch_shape(name, shape, None if atoms is None else atoms.shape[1])
-    grid = Grid.checked(shape, patch_shape, 1 if stride is None else stride)
-    patch = grid.patch_shape
-    if stride is None:
-        grid = Grid.checked(shape, patch_shape, _default_stride(patch[: grid.axes]))
+        patch_shape = default_patch_shape(layout, None if atoms is None else atoms.shape[1])
+    patch = as_shape("patch_shape", patch_shape)
+    if any(side > size for side, size in zip(patch, layout.size, strict=True)):
+        raise ValueError(
+            f"patch_shape {patch} must fit in a signal of shape {layout.shape}; pass channel_axis if its channels are "
+            "not last"
+        )
+    strides = _default_stride(patch, overlap) if stride is None else stride
+    grid = Grid.checked((*layout.size, layout.channels), patch, strides)
     grid.require_cover()
     if atoms is not None:
         require_finite("dictionary", atoms)
-        if atoms.shape[1] != math.prod(patch):
+        features = math.prod(grid.patch_shape)
+        if atoms.shape[1] != features:
             raise ValueError(
-                f"dictionary must have {math.prod(patch)} features for patches of shape {patch}, got shape "
-                f"{atoms.shape}; pass the patch_shape that it was learned with"
+                f"dictionary must have {features} features for patches of shape {patch} with {layout.channels} "
+                f"channels, got shape {atoms.shape}; pass the patch_shape and channel_axis that it was learned with"
             )
     return grid, atoms
 
 
-def usual_atoms(grid: Grid) -> int:
-    features = math.prod(grid.patch_shape)
+def usual_atoms(features: int) -> int:
     return max(256, 2 * features) if features > 1 else 1
 
 
-def _default_patch_shape(name: str, shape: Shape, features: int | None) -> Shape:
-    axes = len(shape) - (len(shape) > 1 and shape[-1] <= _MAX_CHANNELS)
-    if axes not in _PATCH_SHAPES or 0 in shape:
-        raise ValueError(
-            f"{name} must have 1 to 3 non-empty axes, then at most {_MAX_CHANNELS} channels, got shape {shape}; "
-            "pass patch_shape for other layouts"
-        )
-    channels = math.prod(shape[axes:])
-    usual = tuple(min(pair) for pair in zip(_PATCH_SHAPES[axes][channels > 1], shape, strict=False))
+def default_patch_shape(layout: Layout, features: int | None = None) -> Shape:
+    """The usual one, unless a square or a cube is what has this many features."""
+    axes = len(layout.size)
+    channels = layout.channels
+    usual = tuple(map(min, _PATCH_SHAPES[axes][(channels > 1) + (channels > FEW_CHANNELS)], layout.size))
     if features is None or features == channels * math.prod(usual):
         return usual
     side = round((features / channels) ** (1 / axes))
     return (side,) * axes if channels * side**axes == features else usual
 
 
-def _default_stride(patch: Shape) -> Shape:
+def _default_stride(patch: Shape, overlap: int) -> Shape:
     strides = [1] * len(patch)
-    while math.prod(patch) > _MAX_OVERLAP * math.prod(strides):
+    while math.prod(patch) > overlap * math.prod(strides):
         strides[max(range(len(patch)), key=lambda axis: patch[axis] / strides[axis])] += 1
     return tuple(strides)
 

@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Inexact, Int
 
-from .._core.grid import Axis, Grid
+from .._core.grid import Axis, Grid, Shape
 from .._core.linalg import times
 from .._runtime.chunks import chunk_entries
 from .._runtime.host import namespace, padded, to_device
@@ -33,7 +33,12 @@ class _Place(NamedTuple):
 
 
 def blend_patches(
-    estimate: Estimate, settings: tuple, grid: Grid, *signals: Array, progress: str | None = None
+    estimate: Estimate,
+    settings: tuple,
+    grid: Grid,
+    *signals: Array,
+    wanted: Array | None = None,
+    progress: str | None = None,
 ) -> tuple[Array, Array]:
     """The weighted mean of the estimates of every patch, and the total weight, at each entry.
 
@@ -41,9 +46,35 @@ def blend_patches(
     """
     tile = _tile(grid)
     places = list(itertools.product(*map(_places, grid.along, tile.along)))
-    blend = _blend_on_host if namespace(signals) is np else _blend_in_scan
-    sums, weights = blend(functools.partial(_add_tile, estimate, tile), settings, tile, places, signals, progress)
+    add_tile = functools.partial(_add_tile, estimate, tile)
+    return blend_tiles(add_tile, settings, tile.signal_shape, places, signals, wanted, progress)
+
+
+def blend_tiles(
+    add_tile: functools.partial,
+    settings: tuple,
+    shape: Shape,
+    places: list[tuple],
+    signals: tuple[Array, ...],
+    wanted: Array | None,
+    label: str | None,
+) -> tuple[Array, Array]:
+    """A weighted mean and its total weight, from `add_tile(settings, place, the signals there)` at every place.
+
+    That gives a weighted sum and a sum of weights. A place has a part for each axis, with its `origin`. Outside `jit`,
+    a tile is left out if no entry of it is `wanted`.
+    """
+    if namespace(signals) is np:
+        if wanted is not None:
+            places = [place for place in places if wanted[_window(place, shape)].any()]
+        sums, weights = _blend_on_host(add_tile, settings, shape, places, signals, label)
+    else:
+        sums, weights = _blend_in_scan(add_tile, settings, shape, places, signals, label)
     return sums / namespace(sums).where(weights > 0, weights, 1).astype(sums.dtype), weights
+
+
+def _window(place: tuple, shape: Shape) -> tuple[slice, ...]:
+    return tuple(slice(part.origin, part.origin + size) for part, size in zip(place, shape, strict=False))
 
 
 def _tile(grid: Grid) -> Grid:
@@ -92,16 +123,13 @@ def _add_tile(
 
 
 def _blend_on_host(
-    add_tile: functools.partial, settings: tuple, tile: Grid, places: list, signals: tuple, label: str | None
+    add_tile: functools.partial, settings: tuple, shape: Shape, places: list, signals: tuple, label: str | None
 ) -> tuple[Any, Any]:
     settings = to_device(settings)
-    windows = [
-        tuple(slice(place.origin, place.origin + size) for place, size in zip(corner, tile.signal_shape, strict=True))
-        for corner in places
-    ]
+    windows = [_window(place, shape) for place in places]
     calls = (
-        (settings, corner, tuple(padded(signal[window], tile.signal_shape) for signal in signals))
-        for corner, window in zip(places, windows, strict=True)
+        (settings, place, tuple(padded(signal[window], shape) for signal in signals))
+        for place, window in zip(places, windows, strict=True)
     )
     totals = np.zeros_like(signals[0]), np.zeros_like(signals[0].real)
     with progress_bar(label or "", len(places), shown=label is not None, unit="tile") as bar:
@@ -113,21 +141,21 @@ def _blend_on_host(
 
 
 def _blend_in_scan(
-    add_tile: Callable, settings: tuple, tile: Grid, places: list, signals: tuple, label: str | None
+    add_tile: Callable, settings: tuple, shape: Shape, places: list, signals: tuple, label: str | None
 ) -> tuple[Array, Array]:
-    shape = signals[0].shape
-    room = tuple(int(place.origin) + size for place, size in zip(places[-1], tile.signal_shape, strict=True))
+    whole = signals[0].shape
+    room = tuple(max(int(part.origin) + size, old) for part, size, old in zip(places[-1], shape, whole, strict=False))
     signals = tuple(padded(signal, room) for signal in signals)
 
     @jax.checkpoint
-    def add(totals: tuple[Array, Array], step: tuple[Array, tuple[_Place, ...]]) -> tuple[tuple[Array, Array], None]:
-        index, corner = step
-        origin = [place.origin for place in corner]
+    def add(totals: tuple[Array, Array], step: tuple[Array, tuple]) -> tuple[tuple[Array, Array], None]:
+        index, place = step
+        origin = [part.origin for part in place] + [np.int32(0)] * (len(whole) - len(place))
 
         def window(array: Array) -> Array:
-            return lax.dynamic_slice(array, origin, tile.signal_shape)
+            return lax.dynamic_slice(array, origin, shape + array.shape[len(shape) :])
 
-        terms = add_tile(settings, corner, tuple(map(window, signals)))
+        terms = add_tile(settings, place, tuple(map(window, signals)))
         if label is not None:
             report(label, index, len(places), unit="tile")
         return jax.tree.map(
@@ -136,4 +164,4 @@ def _blend_in_scan(
 
     zeros = jnp.zeros_like(signals[0]), jnp.zeros_like(signals[0].real)
     steps = np.arange(len(places), dtype=np.int32), jax.tree.map(lambda *parts: np.stack(parts), *places)
-    return jax.tree.map(lambda total: total[tuple(map(slice, shape))], lax.scan(add, zeros, steps)[0])
+    return jax.tree.map(lambda total: total[tuple(map(slice, whole))], lax.scan(add, zeros, steps)[0])

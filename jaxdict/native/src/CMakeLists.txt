@@ -31,7 +31,7 @@ if(is_x86_64)
 endif()
 
 foreach(instructions IN LISTS instruction_sets)
-  add_library(${instructions} OBJECT lasso.cc omp.cc bayes.cc ksvd.cc support_solve.cc sweep.cc)
+  add_library(${instructions} OBJECT lasso.cc omp.cc bayes.cc ksvd.cc support_solve.cc sweep.cc matching.cc combining.cc)
   target_compile_definitions(${instructions} PRIVATE JAXDICT_${instructions})
   target_link_libraries(_kernels PRIVATE ${instructions})
 endforeach()

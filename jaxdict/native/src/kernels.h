@@ -31,8 +31,10 @@ class Queue {
 #define JAXDICT_DECLARE_KERNELS(instructions) \
   namespace instructions {                    \
   JAXDICT_DECLARE_KERNEL(BayesTask)           \
+  JAXDICT_DECLARE_KERNEL(CombiningTask)       \
   JAXDICT_DECLARE_KERNEL(KsvdTask)            \
   JAXDICT_DECLARE_KERNEL(LassoTask)           \
+  JAXDICT_DECLARE_KERNEL(MatchingTask)        \
   JAXDICT_DECLARE_KERNEL(OmpTask)             \
   JAXDICT_DECLARE_KERNEL(SupportTask)         \
   JAXDICT_DECLARE_KERNEL(SweepTask)           \

@@ -93,6 +93,8 @@ XLA_FFI_DEFINE_HANDLER(kSupport, handle<SupportTask>, binding());
 XLA_FFI_DEFINE_HANDLER(kSweep, (handle<SweepTask, bool>), binding().Attr<bool>("positive"));
 XLA_FFI_DEFINE_HANDLER(kKsvd, (handle<KsvdTask, double, bool, bool>),
                        binding().Attr<double>("damping").Attr<bool>("refit").Attr<bool>("positive"));
+XLA_FFI_DEFINE_HANDLER(kMatching, (handle<MatchingTask, Index>), binding().Attr<Index>("width"));
+XLA_FFI_DEFINE_HANDLER(kCombining, handle<CombiningTask>, binding());
 
 }  // namespace
 
@@ -102,6 +104,8 @@ JAXDICT_EXPORT XLA_FFI_Error* jaxdict_bayes(XLA_FFI_CallFrame* frame) { return k
 JAXDICT_EXPORT XLA_FFI_Error* jaxdict_support(XLA_FFI_CallFrame* frame) { return kSupport(frame); }
 JAXDICT_EXPORT XLA_FFI_Error* jaxdict_sweep(XLA_FFI_CallFrame* frame) { return kSweep(frame); }
 JAXDICT_EXPORT XLA_FFI_Error* jaxdict_ksvd(XLA_FFI_CallFrame* frame) { return kKsvd(frame); }
+JAXDICT_EXPORT XLA_FFI_Error* jaxdict_matching(XLA_FFI_CallFrame* frame) { return kMatching(frame); }
+JAXDICT_EXPORT XLA_FFI_Error* jaxdict_combining(XLA_FFI_CallFrame* frame) { return kCombining(frame); }
 JAXDICT_EXPORT const char* jaxdict_instructions() { return instructions().data(); }
 JAXDICT_EXPORT const char* jaxdict_jaxlib_version() { return JAXDICT_JAXLIB_VERSION; }
 

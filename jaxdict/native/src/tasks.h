@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <utility>
 
 #include "operands.h"
 
@@ -195,6 +196,77 @@ struct KsvdTask {
     inertia = items.view<const T>(buffers.argument(), {atoms});
     updated = items.view<T>(updated_buffer, {atoms, features});
     scratch = items.view<T>(buffers.result(), {signals, features});
+  }
+
+  Index grain() const { return 1; }
+};
+
+// The least and the greatest of some positions.
+inline std::pair<Index, Index> span(const std::int32_t* positions, Index count) {
+  const auto [least, greatest] = std::minmax_element(positions, positions + count);
+  return {*least, *greatest};
+}
+
+// An item is one tile, flattened, with all of its channels. A patch is known by the position of its corner.
+template <class T>
+struct MatchingTask {
+  Index count, channels, size, references, features, rows, width, group;
+  Operand<const T> signal;
+  Operand<const std::uint8_t> allowed;  // Where a member's corner may lie.
+  Operand<const std::int32_t> corners;  // Of the references; -1 for none.
+  Operand<const std::int32_t> offsets;  // From a corner to each entry of its patch.
+  Operand<const std::int32_t> window;   // From a reference to the start of each row of `width` candidates.
+  Operand<std::int32_t> members;
+
+  MatchingTask(Buffers buffers, Index width) : width(width) {
+    const auto member_buffer = buffers.result(), signal_buffer = buffers.argument();
+    const Items items(member_buffer, 2);
+    count = items.count();
+    references = extent(member_buffer, 2);
+    group = extent(member_buffer, 1);
+    channels = extent(signal_buffer, 2);
+    size = extent(signal_buffer, 1);
+    signal = items.view<const T>(signal_buffer, {channels, size});
+    allowed = items.view<const std::uint8_t>(buffers.argument(), {size});
+    corners = items.view<const std::int32_t>(buffers.argument(), {references});
+    const auto offset_buffer = buffers.argument(), window_buffer = buffers.argument();
+    features = extent(offset_buffer, 1);
+    rows = extent(window_buffer, 1);
+    offsets = items.view<const std::int32_t>(offset_buffer, {features});
+    window = items.view<const std::int32_t>(window_buffer, {rows});
+    members = items.view<std::int32_t>(member_buffer, {references, group});
+    require(0 < width && width <= size && group <= rows * width, "the window is too wide, or holds too few patches");
+  }
+
+  Index grain() const { return 1; }
+};
+
+// An item is one channel of one tile.
+template <class T>
+struct CombiningTask {
+  Index count, size, references, group, features;
+  Operand<const T> guide, noisy;
+  Operand<const T> variances;           // Summed over the patch whose corner lies there.
+  Operand<const std::int32_t> members;  // A group that starts with -1 is skipped.
+  Operand<const std::int32_t> offsets;
+  Operand<T> totals, weights;  // A patch's weight is put at its corner.
+
+  explicit CombiningTask(Buffers buffers) {
+    const auto total_buffer = buffers.result();
+    const Items items(total_buffer, 1);
+    count = items.count();
+    size = extent(total_buffer, 1);
+    guide = items.view<const T>(buffers.argument(), {size});
+    noisy = items.view<const T>(buffers.argument(), {size});
+    variances = items.view<const T>(buffers.argument(), {size});
+    const auto member_buffer = buffers.argument(), offset_buffer = buffers.argument();
+    references = extent(member_buffer, 2);
+    group = extent(member_buffer, 1);
+    features = extent(offset_buffer, 1);
+    members = items.view<const std::int32_t>(member_buffer, {references, group});
+    offsets = items.view<const std::int32_t>(offset_buffer, {features});
+    totals = items.view<T>(total_buffer, {size});
+    weights = items.view<T>(buffers.result(), {size});
   }
 
   Index grain() const { return 1; }

@@ -1,0 +1,79 @@
+"""Removes white noise: by a dictionary first, and then by passes over groups of similar patches."""
+
+from typing import NamedTuple
+
+from jaxtyping import Array, Float
+
+from .._core.grid import Grid
+from .._runtime.host import namespace
+from .arrays import blur, double, halve
+from .groups import filter_groups
+from .patch_coding import code_patches
+from .search import Search
+
+
+class _Plan(NamedTuple):
+    searches: tuple[Search, Search, Search]
+    coded_share: float  # Of the dictionary's own estimate, in the result. Its errors differ from the groups'.
+
+
+# By the number of axes. A window's last axis fills whole vectors of the kernel, and so does a group.
+_PLANS = {
+    1: _Plan(tuple(Search((side,), (side // 2,), (2047,), 96) for side in (192, 96, 128)), 0.4),
+    2: _Plan(tuple(Search((side,) * 2, (stride,) * 2, (23, 23), 48) for side, stride in [(9, 7), (7, 6), (8, 6)]), 0.1),
+    3: _Plan(
+        (
+            Search((4, 4, 4), (3, 4, 4), (5, 5, 7), 48),
+            Search((2, 7, 7), (2, 6, 6), (5, 7, 7), 48),
+            Search((3, 5, 5), (3, 4, 4), (5, 7, 7), 48),
+        ),
+        0.1,
+    ),
+}
+_NOISE_LEFT = (1, 0.5, 0.25, 0)  # Before each pass, and after the last (Herbreteau and Kervrann 2023).
+_CAUTION = (1, 1.3, 1.3)  # A later pass meets the errors of the earlier ones too.
+_ROUGHENING = 0.3
+_MIN_HALVED = 16
+P = dict(w=.5, b=1, m=.3, comp=3)
+
+
+def searches(axes: int) -> tuple[Search, ...]:
+    return _plan(axes).searches
+
+
+def _plan(axes: int) -> _Plan:
+    return _PLANS.get(axes) or _Plan((Search((3,) * axes, (2,) * axes, (2 if axes == 4 else 1,) * axes, 32),) * 3, 0.1)
+
+
+def remove_white_noise(
+    noisy: Float[Array, "*size channels"],
+    variance: Float[Array, "*#size channels"],
+    atoms: Array,
+    grid: Grid,
+    progress: bool,
+) -> Float[Array, "*size channels"]:
+    """A picture is also denoised at half its size, which shows the blotches that are wider than a patch."""
+    fine = _at_one_scale(noisy, variance, atoms, grid, "denoising" if progress else None)
+    size = noisy.shape[:-1]
+    if len(size) != 2 or min(size) < 2 * max(_MIN_HALVED, *grid.patch_shape[:2]) or not P['w']:
+        return fine
+    halved = halve(noisy, 2)
+    smaller = Grid.checked(halved.shape, grid.patch_shape[:2], [axis.stride for axis in grid.along[:2]])
+    variance = halve(variance, 2) if variance.shape == noisy.shape else variance
+    coarse = _at_one_scale(2 * halved, variance, atoms, smaller, "at half size" if progress else None) / 2
+    return fine + P['w'] * double(blur(coarse - halve(fine, 2), 2, P['b']), size)
+
+
+def _at_one_scale(noisy: Array, variance: Array, atoms: Array, grid: Grid, label: str | None) -> Array:
+    plan = _plan(noisy.ndim - 1)
+    coded = code_patches(noisy, variance, atoms, grid, label)
+    estimate = coded
+    current = noisy
+    for number, search in enumerate(plan.searches):
+        # The estimate has lost faint detail, by which patches should be matched too.
+        likeness = estimate[..., :P['comp']] + P['m'] * (noisy - estimate)[..., :P['comp']]
+        left = namespace(noisy).broadcast_to(variance * (_CAUTION[number] * _NOISE_LEFT[number] ** 2), noisy.shape)
+        name = label and f"{label}, groups {number + 1}"
+        estimate = filter_groups(search, current, left, estimate, likeness, number, label=name)
+        current = estimate + _NOISE_LEFT[number + 1] / _NOISE_LEFT[number] * (current - estimate)
+    return estimate + plan.coded_share * (coded - estimate)
