@@ -76,9 +76,9 @@ def denoise(
         [Elad and Aharon 2006; Herbreteau and Kervrann 2022 and 2023](references.md#restoration-and-layers).
     """
     signal, layout = _checked(noisy, channel_axis, patch_shape, dictionary)
-    noise = checked_noise(noise_std, layout, signal)
+    noise = _estimate_noise(signal, layout) if noise_std is None else checked_noise(noise_std, layout, signal)
     grid, atoms = checked_grid(layout, patch_shape, stride, dictionary, _GUIDE_OVERLAP if groups else MAX_OVERLAP)
-    require_digits("noisy", noisy, signal, noise)
+    require_digits("noisy", noisy, signal, None if noise_std is None else noise)
     if atoms is None:
         atoms = _checked_learn(signal, noise, key, layout, grid, n_atoms, steps, progress)
     return _denoise(signal, noise, atoms, layout, grid, bool(groups), bool(progress))
@@ -119,7 +119,7 @@ def denoising_dictionary(
         [Elad and Aharon 2006](references.md#restoration-and-layers).
     """
     signal, layout = _checked(noisy, channel_axis, patch_shape)
-    noise = checked_noise(noise_std, layout, signal)
+    noise = _estimate_noise(signal, layout) if noise_std is None else checked_noise(noise_std, layout, signal)
     grid, _ = checked_grid(layout, patch_shape, None, None)
     return _checked_learn(signal, noise, key, layout, grid, n_atoms, steps, progress)
 

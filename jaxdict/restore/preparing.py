@@ -11,22 +11,21 @@ from jaxtyping import Array, Float
 from .._core.checks import Data, as_array, as_weights, is_visible, working_dtype
 from .._runtime.host import namespace, to_host
 from .arrays import along, product
+from .correlated_noise import AREAS, LAGS
 from .layout import Layout, as_complex, as_real
 from .noise import Noise
 from .noise_estimation import Found, find_noise
 from .whitening import Whitening
 
 
-def checked_noise(noise_std: Data | Noise | None, layout: Layout, signal: Array) -> Array | Noise | None:
+def checked_noise(noise_std: Data | Noise, layout: Layout, signal: Array) -> Array | Noise:
     """Levels come back arranged as the signal will be: a map, or else with axes of one entry before the channels."""
-    if noise_std is None:
-        return None
     if isinstance(noise_std, Noise):
         sources = layout.channels * (1 + jnp.iscomplexobj(signal))
-        if (noise_std.spectrum.ndim - 1, len(noise_std.mixing)) != (len(layout.size), sources):
+        if len(noise_std.mixing) != sources:
             raise ValueError(
-                f"noise_std was estimated for {noise_std.spectrum.ndim - 1} axes and {len(noise_std.mixing)} real "
-                f"channels, but noisy has {len(layout.size)} and {sources}; pass the same channel_axis to both calls"
+                f"noise_std was estimated for {len(noise_std.mixing)} real channels, but noisy has {sources}; pass the "
+                "same channel_axis to both calls"
             )
         return noise_std
     levels = to_host(as_weights("noise_std", noise_std))
@@ -88,9 +87,7 @@ class Prepared:
         self._means = _mean(parts)
         self._centred = xp.where(self._finite, parts - self._means[self._lift], 0)
 
-    def whitening(self, noise: Array | Noise | None) -> Whitening:
-        if noise is None:
-            return Whitening(self._centred, self._find(), None)
+    def whitening(self, noise: Array | Noise) -> Whitening:
         if isinstance(noise, Noise):
             return Whitening(self._centred, self._recall(noise), None)
         xp = namespace(self._centred, noise)
@@ -104,7 +101,7 @@ class Prepared:
         mean = xp.where(is_noisy, mean, 1)
         std = xp.where(is_noisy, xp.sqrt(mean), 0)
         identity = xp.eye(len(std), dtype=dtype)
-        found = Found(std, xp.zeros_like(std), identity, xp.ones_like(std)[self._lift])
+        found = Found(std, xp.zeros_like(std), identity, xp.ones_like(std)[None])
         return Whitening(self._centred, found, variances / mean[self._lift] if variances.size > len(std) else None)
 
     def restore(self, centred: Array) -> Array:
@@ -115,34 +112,28 @@ class Prepared:
 
     def report(self) -> Noise:
         xp = namespace(self._centred)
-        std, gain, mixing, spectrum = self._find()
+        std, gain, mixing, spectrum = find_noise(_constant(self._centred), not self._is_complex)
         if self._is_complex:  # Both parts get the level that they have in common.
             parts = std * self._units
             std = xp.hypot(parts[::2], parts[1::2])
             mixing = mixing * (2**0.5 * parts / xp.where(std > 0, std, 1).repeat(2)).clip(1e-3)[None]
             gain = xp.zeros_like(std)
-            offset = std**2
+            mean = gain
         else:
-            offset = (std**2 - gain * self._means) * self._units**2
+            mean = self._means * self._units
             std = std * self._units
             gain = gain * self._units
         shape = tuple(size for size in self._layout.channel_shape if size > 1)
-        block = spectrum.shape[-2]
-        power = product(spectrum.reshape(-1, block, len(mixing)).mean(0), (mixing**2).sum(1))
-        waves = np.cos(np.pi * (np.arange(block) + 0.5) / block).astype(power.dtype)
-        correlation = product(power - power[0], waves) / xp.maximum(power.sum(), 1e-30)
-        return Noise(std.reshape(shape), gain.reshape(shape), offset.reshape(shape), correlation, mixing, spectrum)
-
-    def _find(self) -> Found:
-        return find_noise(_constant(self._centred), not self._is_complex)
+        power = product(spectrum, (mixing**2).sum(1))
+        covariance = product(power - power[-1], LAGS.astype(power.dtype))
+        correlation = covariance / xp.maximum(product(power, AREAS.astype(power.dtype)), 1e-30)
+        return Noise(std.reshape(shape), gain.reshape(shape), mean.reshape(shape), correlation, mixing, spectrum)
 
     def _recall(self, noise: Noise) -> Found:
         xp = namespace(self._centred, noise)
         noise = jax.tree.map(lambda leaf: leaf.astype(self._centred.dtype), noise)
-        std, gain, offset = (
-            self._for_parts(leaf.ravel()) / self._units for leaf in (noise.std, noise.gain, noise.offset)
-        )
-        std = xp.where(gain > 0, xp.sqrt(xp.maximum(offset / self._units + gain * self._means, gain**2 / 100)), std)
+        std, gain, mean = (self._for_parts(leaf.ravel()) / self._units for leaf in (noise.std, noise.gain, noise.mean))
+        std = xp.sqrt(xp.maximum(std**2 + gain * (self._means - mean), (std / 10) ** 2))
         return Found(std / (2**0.5 if self._is_complex else 1), gain, noise.mixing, noise.spectrum)
 
     def _for_parts(self, values: Array) -> Array:

@@ -1,16 +1,13 @@
 """Turns a signal into components with white noise of variance 1, and turns estimates of those back."""
 
-import functools
-import math
-
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Float
 
 from .._runtime.host import namespace
 from .arrays import along, blur, eigenvectors, inverse, product
-from .noise import stabilise, unstabilise
+from .correlated_noise import AREAS, filtered
 from .noise_estimation import Found
+from .photon_noise import stabilise, unstabilise
 
 MAX_COMPONENTS = 16
 P = dict(a=.8, level=1.1)
@@ -32,15 +29,14 @@ class Whitening:
         self._line = noise.gain[lift], noise.std[lift]
         self._relative = relative
 
-        powers = noise.spectrum.reshape(-1, centred.shape[-1])
         # A source with next to no noise is left as it is. Scaled up, it would be all that the coder sees.
-        share = powers.mean(0) * product(noise.mixing**2, (noise.std > 0).astype(centred.dtype))
+        share = noise.spectrum.max(0) * product(noise.mixing**2, (noise.std > 0).astype(centred.dtype))
         live = (share > 1e-4 * share.max()).astype(centred.dtype)
         self._gains, levels = _flattening(noise.spectrum)
         self._mix = live[:, None] * levels[:, None] * noise.mixing
         unmix = inverse(noise.mixing) * (live / levels)[None]
         self._stable = stabilise(centred, *self._line)
-        self._white = _filter(product(self._stable, unmix), self._gains)
+        self._white = filtered(product(self._stable, unmix), self._gains)
 
         self._basis = _principal_axes(self._white)
         self.components = product(self._white, self._basis)
@@ -57,7 +53,7 @@ class Whitening:
             change -= _noise_in(self._white - product(self.components, self._basis.T), self._relative)
         if self._relative is not None:  # An entry that is far surer than its neighbours stays near its own value.
             change *= xp.minimum(4 * self._relative / xp.maximum(blur(self._relative, change.ndim - 1, 4), 1e-12), 1)
-        change = product(_filter(change, 1 / self._gains), self._mix)
+        change = product(filtered(change, 1 / self._gains), self._mix)
         return unstabilise(self._stable + change, self._centred, *self._line)
 
     def whiten_atoms(self, atoms: Float[Array, "atoms features"]) -> Array:
@@ -73,38 +69,19 @@ def _across_channels(atoms: Array, matrix: Array) -> Array:
     return product(atoms.reshape(-1, len(matrix)), matrix).reshape(len(atoms), -1)
 
 
-def _flattening(spectrum: Float[Array, "*block sources"]) -> tuple[Array, Float[Array, " sources"]]:
-    """The gain of a filter that makes the noise nearly white, and the level that then stands for it.
+def _flattening(spectrum: Float[Array, "rings sources"]) -> tuple[Array, Float[Array, " sources"]]:
+    """The gains of a filter that makes the noise nearly white, and the level that then stands for it.
 
     Made quite white, the frequencies that hardly matter would count for as much as those that hold the noise.
     """
     xp = namespace(spectrum)
-    powers = spectrum.reshape(-1, spectrum.shape[-1])
-    peak = xp.maximum(powers.max(0, keepdims=True), 1e-12)
-    shares = xp.maximum(powers / peak, 1e-4)
+    peak = xp.maximum(spectrum.max(0), 1e-12)
+    shares = xp.maximum((spectrum + 1e-12) / (peak[None] + 1e-12), 1e-4)
     gains = shares ** (-P['a'] / 2)
     left = shares * gains**2
-    levels = xp.sqrt(peak[0] * (left**2).sum(0) / left.sum(0)) * (P['level'] + (1 - P['level']) * shares.mean(0))
-    return gains.reshape(spectrum.shape), levels
-
-
-def _filter(signal: Float[Array, "*size sources"], gains: Float[Array, "*block sources"]) -> Array:
-    """Applies gains that are given at the frequencies of a small cosine transform."""
-    xp = namespace(signal, gains)
-    *size, _ = signal.shape
-    if gains.size == gains.shape[-1] or (xp is np and (gains == 1).all()):
-        return signal
-    margins = [min(2 * block, length) for block, length in zip(gains.shape, size, strict=False)]
-    wide = xp.pad(signal, [(margin, margin) for margin in margins] + [(0, 0)], "symmetric")
-    logs = xp.log(gains)
-    for axis, block in enumerate(gains.shape[:-1]):
-        frequencies = (np.fft.rfftfreq if axis == len(size) - 1 else np.fft.fftfreq)(wide.shape[axis])
-        hats = np.stack([np.interp(2 * block * abs(frequencies), np.arange(block), row) for row in np.eye(block)])
-        logs = xp.moveaxis(product(xp.moveaxis(logs, axis, -1), hats.astype(logs.dtype)), -1, axis)
-    axes = tuple(range(len(size)))
-    transform = xp.fft.rfftn(wide, axes=axes)
-    filtered = xp.fft.irfftn(transform * xp.exp(logs).astype(transform.dtype), wide.shape[:-1], axes)
-    return filtered[tuple(slice(margin, margin + length) for margin, length in zip(margins, size, strict=True))]
+    areas = (AREAS if len(spectrum) > 1 else np.ones(1)).astype(spectrum.dtype)
+    caution = P['level'] + (1 - P['level']) * product(areas, shares)
+    return gains, caution * xp.sqrt(peak * product(areas, left**2) / product(areas, left))
 
 
 def _principal_axes(white: Float[Array, "*size channels"]) -> Float[Array, "channels components"]:

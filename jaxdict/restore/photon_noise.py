@@ -1,0 +1,82 @@
+"""Noise whose variance grows in line with the signal: finding the line (Foi et al. 2008), and evening it out."""
+
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from .._runtime.host import namespace
+from .blocks import ranks
+
+_BINS = 16
+_RATIOS = 0.85 ** np.arange(48)  # Those tried, between the variances at the darkest bin and at the brightest.
+_FAR = 0.5  # A bin whose logarithm is this far off the line is textured or clipped, and costs no more if farther.
+P = dict(a=.7,b=.03,t=1)
+
+
+def flattest_by_brightness(
+    means: Float[Array, "channels blocks"], texture: Float[Array, "channels blocks"], usable: Array
+) -> Bool[Array, "channels bins blocks"]:
+    """A quarter of each bin. Bins are cut between equal counts and equal widths, so that rare bright blocks get some."""
+    xp = namespace(means)
+    count = means.shape[1]
+    spread = means - means.min(1, keepdims=True)
+    places = ranks(means).astype(means.dtype) / count + spread / (spread.max(1, keepdims=True) + 1e-12)
+    bins = xp.where(usable, (places * (_BINS / 2)).astype(np.int32), _BINS)
+    members = bins[:, None] == np.arange(_BINS, dtype=np.int32)[None, :, None]
+    counts = members.sum(2, keepdims=True, dtype=np.int32)
+    within = ranks(bins * count + ranks(texture))[:, None] - (counts.cumsum(1, dtype=np.int32) - counts)
+    return members & (4 * within < counts)
+
+
+def fit_line(
+    brightness: Float[Array, "channels bins"], variances: Array, weights: Array
+) -> tuple[Float[Array, " channels"], Float[Array, " channels"]]:
+    """The variance at a brightness of 0, and its slope. That is 0 in every channel, unless lines fit much better."""
+    xp = namespace(brightness)
+    weights = weights / (weights.sum(1, keepdims=True) + 1e-12)
+    darkest = xp.where(weights > 0, brightness, 2).min(1, keepdims=True)
+    span = xp.maximum(xp.where(weights > 0, brightness, -2).max(1, keepdims=True) - darkest, 1e-6)
+    ratios = _RATIOS.astype(brightness.dtype)[:, None, None]
+    slopes = (1 - ratios) / span[None]
+    logs = xp.log(variances + 1e-14)[None] - xp.log(ratios + slopes * xp.maximum(brightness - darkest, 0)[None])
+    # For each ratio, the line may pass through any bin.
+    misses = (xp.minimum(abs(logs[..., None] - logs[..., None, :]), _FAR) * weights[None, :, None]).sum(3)
+    costs = misses.min(2)
+    levels = xp.exp(xp.take_along_axis(logs, misses.argmin(2)[..., None], 2))
+    best = xp.where(costs.min(0).mean() < P['a'] * costs[0].mean() - P['b'], costs.argmin(0), 0)[None, :, None]
+    lines = levels * (ratios + slopes * xp.maximum(-darkest, 0)[None]), levels * slopes
+    variance, gain = (xp.take_along_axis(part, best, 0)[0, :, 0] for part in lines)
+    return variance, gain
+
+
+def stabilise(centred: Array, gain: Array, std: Array) -> Array:
+    """The generalised Anscombe transform, less its value at 0. It makes the variance of the noise 1.
+
+    That variance is `std² + gain * centred` before. With no gain this is `centred / std`, and with no noise it is 0.
+    """
+    xp = namespace(centred, gain, std)
+    scaled, slope, root = _in_units_of(std, centred, gain)
+    squares = root**2 + slope * scaled
+    above = 2 * scaled / (xp.sqrt(xp.maximum(squares, 1e-12)) + root)
+    return xp.where(squares > 0, above, -2 * root / xp.where(slope > 0, slope, 1))
+
+
+def unstabilise(estimate: Array, centred: Array, gain: Array, std: Array) -> Array:
+    """The signal whose noisy copies have a mean of `estimate` once stabilised (Mäkitalo and Foi 2013).
+
+    Where `centred` lies outside the model, as in a channel with no noise or a black frame, it is kept.
+    """
+    xp = namespace(estimate, centred, gain, std)
+    scaled, slope, root = _in_units_of(std, centred, gain)
+    least = 1.5**0.5  # The transform of a count of 0.
+    estimate = xp.maximum(estimate, least - 2 * root / xp.maximum(slope, 1e-12))
+    inverse = slope / xp.maximum(slope * estimate + 2 * root, least * slope)  # 1 over the usual transform.
+    bias = (1 + least * inverse - 5.5 * inverse**2 + 2.5 * least * inverse**3) / 4
+    restored = std * (estimate * (root + slope * estimate / 4) + slope * bias)
+    return xp.where((std > 0) & (1 + slope * scaled > -6 * slope**2), restored, centred)
+
+
+def _in_units_of(std: Array, centred: Array, gain: Array) -> tuple[Array, Array, Array]:
+    xp = namespace(centred, gain, std)
+    unit = xp.where(std > 0, std, 1)
+    slope = xp.where(std > 0, gain / unit, 0)
+    return xp.where(std > 0, centred / unit, 0), slope, xp.sqrt(1 + 3 / 8 * slope**2)
