@@ -12,7 +12,7 @@ from .._core.grid import Shape
 from .._runtime.host import namespace
 from .arrays import eigenvectors, product
 from .blocks import covariance, flattest, frequencies, in_every_channel, sample_blocks, transform, unclipped
-from .photon_noise import stabilise
+from .photon_noise import evened
 
 _SIDE = 16
 _MAX_BLOCKS = 4096
@@ -30,7 +30,7 @@ _RING_FREQUENCIES = _FREQUENCIES @ _RING_MEAN
 _FINE = np.digitize(2 * _SIDE * frequencies((128, 128)), [1.5, 2.5, 3.7, 5.2, 7, 9, 12, 16])
 AREAS = np.bincount(_FINE) / len(_FINE)
 LAGS = np.bincount(_FINE, np.tile(np.cos(np.pi * (np.arange(128) + 0.5) / 128), 128)) / len(_FINE)
-P = dict(lo=.8,hi=1.1,g=.6,e0=0,ec=.4,l0=6,l1=10,c0=1.5,grey=.5)
+_MEAN_OVER_MEDIAN = 1.4  # Of the power of a camera's noise, over the blocks of a picture.
 
 
 class Spectrum(NamedTuple):
@@ -48,8 +48,9 @@ def find_spectrum(signal: Float[Array, "*size channels"], gain: Array, std: Arra
     """That of the noise, once it is stabilised by this `gain` and `std`."""
     xp = namespace(signal)
     blocks = sample_blocks(signal, (1,) * (signal.ndim - 3) + (_SIDE, _SIDE), _MAX_BLOCKS)
-    usable = in_every_channel(unclipped(blocks))
-    coefficients = transform(stabilise(blocks, gain[:, None, None], std[:, None, None]), (_SIDE, _SIDE))
+    blocks, usable = evened(blocks, unclipped(blocks), gain, std)
+    usable = in_every_channel(usable)
+    coefficients = transform(blocks, (_SIDE, _SIDE))
     textures = _textures((coefficients**2).sum(0), usable)
     flat, following = (
         [flattest(texture, usable, start * _FLATTEST, stop * _FLATTEST) for texture in textures]
@@ -63,8 +64,8 @@ def find_spectrum(signal: Float[Array, "*size channels"], gain: Array, std: Arra
     floor = _rings(_mean(powers, flat))
     rings = product(powers, _RING_MEAN.astype(powers.dtype)).swapaxes(1, 2)
     typical = xp.nanmedian(xp.where((usable | ~usable.any())[None, None], rings, np.nan), 2) + _TINY
-    trust = _trust(floor[0], _rings(_mean(powers[:1], following))[0])
-    P['raw'] = floor, typical, _rings(_mean(powers[:1], following))[0]
+    share = product(floor.mean(0), AREAS.astype(floor.dtype)) / (blocks.var((1, 2)).mean() + _TINY)
+    trust = _trust(floor[0], _rings(_mean(powers[:1], following))[0], share)
     return Spectrum(trust, axes, _over_the_picture(floor, typical).T)
 
 
@@ -91,20 +92,22 @@ def _rings(powers: Float[Array, "sources entries"]) -> Float[Array, "sources rin
     return xp.minimum.accumulate(xp.exp(product(xp.log(powers + _TINY), _RING_MEAN.astype(powers.dtype))), axis=1)
 
 
-def _trust(floor: Float[Array, " rings"], following: Float[Array, " rings"]) -> Float[Array, ""]:
+def _trust(floor: Float[Array, " rings"], following: Float[Array, " rings"], share: Array) -> Float[Array, ""]:
     """The spectrum of texture falls as a power law, and its strength varies from block to block.
 
     That of correlated noise is level up to some frequency and then drops, and is as strong in the next flattest blocks.
+    The greater its `share` of the picture's variance, the more a mistake would cost, and the plainer these signs must be.
     """
     xp = namespace(floor)
     logs = xp.log(floor)
     fall = logs[1:3].mean() - logs[4:6].mean()
     drop = logs[4:6].mean() - logs[7:].mean()
     growth = (xp.log(following) - logs)[1:6].mean()
-    evidence = drop / xp.maximum(fall, 0.5) - P['g'] * growth
-    P['log'] = drop, fall, growth, evidence
-    is_short = xp.clip((3.4 - fall) / 0.4, 0, 1)  # What is correlated over more than a few entries is a smooth signal.
-    return is_short * xp.clip((evidence - P['lo']) / (P['hi'] - P['lo']), 0, 1)
+    # From a logistic regression on photographs with and without such noise, which counted errors by their size.
+    log_odds = 2.5 * drop - 1.75 * fall - 1.5 * growth - 0.8 * xp.log(share) - 5.75
+    # What is correlated over more than a few entries is a smooth signal.
+    is_short = xp.clip((4.2 - 1.6 * xp.minimum(share, 1) - fall) / 0.4, 0, 1)
+    return is_short * xp.clip((log_odds + 1) / 2, 0, 1)
 
 
 def _over_the_picture(floor: Float[Array, "sources rings"], typical: Float[Array, "sources rings"]) -> Array:
@@ -112,19 +115,23 @@ def _over_the_picture(floor: Float[Array, "sources rings"], typical: Float[Array
 
     The median block shows the usual noise at the frequencies that the scene lacks: the higher ones of the first source,
     which is brightness, and most of those of the others. If the median is far above the floor even there, it is scene.
+    It is scene too if it stands out most at the highest frequencies, which a camera's own pictures lack.
     """
     xp = namespace(floor)
-    dtype = floor.dtype
     ratios = xp.maximum(typical / floor, 1)
     brightness = ratios[0, 4:7].min()
     colours = ratios[1:, 3:6].max(1)
-    first = xp.minimum(brightness, colours.max()) if len(colours) else brightness ** P['grey']
-    factors = xp.concatenate([first[None], colours]) ** xp.clip((P['l1'] - brightness) / (P['l1'] - P['l0']), 0, 1)
+    is_soft = xp.clip(2 * brightness / ratios[0, -1] - 1, 0, 1)
+    is_noise = xp.clip((10 - brightness) / 4, 0, 1) * (0.3 + 0.7 * is_soft)
+    first = xp.minimum(brightness, colours.max()) if len(colours) else xp.sqrt(brightness)
+    factors = xp.concatenate([first[None], colours]) ** is_noise
     # At low frequencies the floor holds some of the scene, and so is high enough.
-    lowest = np.array([P['e0']] + [P['ec']] * len(colours))[:, None]
-    exponents = np.minimum(lowest + np.arange(RINGS) / 5, 1).astype(dtype)
+    lowest = np.array([0] + [0.7] * len(colours))[:, None]
+    exponents = np.minimum(lowest + np.arange(RINGS) / 5, 1).astype(floor.dtype)
     powers = floor * xp.minimum(ratios, factors[:, None] ** exponents)
-    return xp.concatenate([xp.minimum(powers[:, :1], P['c0'] * powers[:, 1:2]), powers[:, 1:]], 1)
+    if len(colours):
+        powers *= xp.minimum(factors[1:].min(), _MEAN_OVER_MEDIAN)
+    return xp.concatenate([xp.minimum(powers[:, :1], 2 * powers[:, 1:2]), powers[:, 1:]], 1)
 
 
 def filtered(signal: Float[Array, "*size sources"], gains: Float[Array, "rings sources"]) -> Array:

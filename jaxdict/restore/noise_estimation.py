@@ -11,11 +11,10 @@ from .arrays import eigenvectors, inverse, product
 from .blocks import covariance, flattest, frequencies, in_every_channel, sample_blocks, transform, unclipped
 from .correlated_noise import AREAS, RINGS, can_measure, find_spectrum
 from .layout import FEW_CHANNELS
-from .photon_noise import fit_line, flattest_by_brightness, stabilise
+from .photon_noise import evened, fit_line, flattest_by_brightness
 
 _MAX_BLOCKS = 8192
 _FLAT = 0.1  # The share of the blocks in which white noise is measured.
-P = dict(kappa=.4, flat=.1, t=4)
 
 
 class Found(NamedTuple):
@@ -48,7 +47,7 @@ class _Bands:
             return level, xp.zeros_like(level)
         # Texture falls with frequency, and white noise does not.
         excess = xp.median(powers[..., self.upper], -1) / (level + 1e-20) - 1.05
-        texture = xp.clip(P['kappa'] * excess, 0, 0.75)
+        texture = xp.clip(0.4 * excess, 0, 0.75)
         return level * (1 - texture), texture
 
 
@@ -67,8 +66,8 @@ def find_noise(signal: Float[Array, "*size channels"], may_follow_signal: bool) 
     variance, gain = _follow_brightness(blocks, usable, bands)
     std = xp.sqrt(variance)
     gain = gain * may_follow_signal
-    stable = stabilise(blocks, gain[:, None, None], std[:, None, None])
-    axes, white = _white_noise(transform(stable, bands.block), in_every_channel(usable), bands)
+    blocks, usable = evened(blocks, usable, gain, std)
+    axes, white = _white_noise(transform(blocks, bands.block), in_every_channel(usable), bands)
     spectrum = xp.broadcast_to(white, (RINGS, channels))
     if channels <= FEW_CHANNELS and can_measure(tuple(size)):
         trust, shaped_axes, shaped = find_spectrum(signal, gain, std)
@@ -90,7 +89,7 @@ def _follow_brightness(blocks: Array, usable: Array, bands: _Bands) -> tuple[Arr
     counts = members.sum(2)
     members /= xp.maximum(counts, 1)[..., None]
     variances, textured = bands.level(product(members, powers))
-    weights = xp.sqrt(counts) / (1 + P['t'] * textured) ** 2
+    weights = xp.sqrt(counts) / (1 + 4 * textured) ** 2
     return fit_line(product(members, means[..., None])[..., 0], variances, weights)
 
 
@@ -102,7 +101,7 @@ def _white_noise(
     channels = len(coefficients)
     dtype = coefficients.dtype
     texture = product((coefficients**2).sum(0), bands.texture.astype(dtype))
-    flat = flattest(texture, usable, 0, P['flat'] if channels <= FEW_CHANNELS else 1)
+    flat = flattest(texture, usable, 0, _FLAT if channels <= FEW_CHANNELS else 1)
     between = covariance(coefficients[..., bands.high], flat)
     if channels > FEW_CHANNELS:
         samples = (flat > 0).astype(dtype).sum() * float(bands.high.sum())

@@ -9,7 +9,6 @@ from .blocks import ranks
 _BINS = 16
 _RATIOS = 0.85 ** np.arange(48)  # Those tried, between the variances at the darkest bin and at the brightest.
 _FAR = 0.5  # A bin whose logarithm is this far off the line is textured or clipped, and costs no more if farther.
-P = dict(a=.7,b=.03,t=1)
 
 
 def flattest_by_brightness(
@@ -42,10 +41,22 @@ def fit_line(
     misses = (xp.minimum(abs(logs[..., None] - logs[..., None, :]), _FAR) * weights[None, :, None]).sum(3)
     costs = misses.min(2)
     levels = xp.exp(xp.take_along_axis(logs, misses.argmin(2)[..., None], 2))
-    best = xp.where(costs.min(0).mean() < P['a'] * costs[0].mean() - P['b'], costs.argmin(0), 0)[None, :, None]
+    best = xp.where(costs.min(0).mean() < 0.7 * costs[0].mean() - 0.03, costs.argmin(0), 0)[None, :, None]
     lines = levels * (ratios + slopes * xp.maximum(-darkest, 0)[None]), levels * slopes
     variance, gain = (xp.take_along_axis(part, best, 0)[0, :, 0] for part in lines)
     return variance, gain
+
+
+def evened(blocks: Float[Array, "channels blocks entries"], usable: Array, gain: Array, std: Array) -> tuple:
+    """Each block over the level that the line gives it, and which are usable. Near 0 the line is too rough a guide.
+
+    Unlike `stabilise`, this holds at counts of 1 or less.
+    """
+    xp = namespace(blocks, gain, std)
+    variances = (std**2)[:, None] + gain[:, None] * blocks.mean(2)
+    least = (std**2 / 4)[:, None]
+    levels = xp.sqrt(xp.maximum(variances, least))[..., None]
+    return xp.where(levels > 0, blocks / xp.where(levels > 0, levels, 1), 0), usable & (variances >= least)
 
 
 def stabilise(centred: Array, gain: Array, std: Array) -> Array:

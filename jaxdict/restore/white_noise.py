@@ -34,7 +34,8 @@ _NOISE_LEFT = (1, 0.5, 0.25, 0)  # Before each pass, and after the last (Herbret
 _CAUTION = (1, 1.3, 1.3)  # A later pass meets the errors of the earlier ones too.
 _ROUGHENING = 0.3
 _MIN_HALVED = 16
-P = dict(w=.5, b=1, m=.3, comp=3)
+_COARSE_SHARE = 0.7
+_COMPARED = 3  # Patches are matched by this many components.
 
 
 def searches(axes: int) -> tuple[Search, ...]:
@@ -55,13 +56,13 @@ def remove_white_noise(
     """A picture is also denoised at half its size, which shows the blotches that are wider than a patch."""
     fine = _at_one_scale(noisy, variance, atoms, grid, "denoising" if progress else None)
     size = noisy.shape[:-1]
-    if len(size) != 2 or min(size) < 2 * max(_MIN_HALVED, *grid.patch_shape[:2]) or not P['w']:
+    if len(size) != 2 or min(size) < 2 * max(_MIN_HALVED, *grid.patch_shape[:2]):
         return fine
     halved = halve(noisy, 2)
     smaller = Grid.checked(halved.shape, grid.patch_shape[:2], [axis.stride for axis in grid.along[:2]])
     variance = halve(variance, 2) if variance.shape == noisy.shape else variance
     coarse = _at_one_scale(2 * halved, variance, atoms, smaller, "at half size" if progress else None) / 2
-    return fine + P['w'] * double(blur(coarse - halve(fine, 2), 2, P['b']), size)
+    return fine + _COARSE_SHARE * double(blur(coarse - halve(fine, 2), 2), size)
 
 
 def _at_one_scale(noisy: Array, variance: Array, atoms: Array, grid: Grid, label: str | None) -> Array:
@@ -71,7 +72,7 @@ def _at_one_scale(noisy: Array, variance: Array, atoms: Array, grid: Grid, label
     current = noisy
     for number, search in enumerate(plan.searches):
         # The estimate has lost faint detail, by which patches should be matched too.
-        likeness = estimate[..., :P['comp']] + P['m'] * (noisy - estimate)[..., :P['comp']]
+        likeness = estimate[..., :_COMPARED] + _ROUGHENING * (noisy - estimate)[..., :_COMPARED]
         left = namespace(noisy).broadcast_to(variance * (_CAUTION[number] * _NOISE_LEFT[number] ** 2), noisy.shape)
         name = label and f"{label}, groups {number + 1}"
         estimate = filter_groups(search, current, left, estimate, likeness, number, label=name)

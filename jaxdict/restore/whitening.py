@@ -10,7 +10,8 @@ from .noise_estimation import Found
 from .photon_noise import stabilise, unstabilise
 
 MAX_COMPONENTS = 16
-P = dict(a=.8, level=1.1)
+_FLATTENING = 0.7  # The power to which a spectrum is divided out.
+_CAUTION = 1.2  # Too low a level for correlated noise costs far more than too high a one.
 
 
 class Whitening:
@@ -77,10 +78,10 @@ def _flattening(spectrum: Float[Array, "rings sources"]) -> tuple[Array, Float[A
     xp = namespace(spectrum)
     peak = xp.maximum(spectrum.max(0), 1e-12)
     shares = xp.maximum((spectrum + 1e-12) / (peak[None] + 1e-12), 1e-4)
-    gains = shares ** (-P['a'] / 2)
+    gains = shares ** (-_FLATTENING / 2)
     left = shares * gains**2
     areas = (AREAS if len(spectrum) > 1 else np.ones(1)).astype(spectrum.dtype)
-    caution = P['level'] + (1 - P['level']) * product(areas, shares)
+    caution = _CAUTION + (1 - _CAUTION) * product(areas, shares)
     return gains, caution * xp.sqrt(peak * product(areas, left**2) / product(areas, left))
 
 
