@@ -64,7 +64,8 @@ def find_spectrum(signal: Float[Array, "*size channels"], gain: Array, std: Arra
     floor = _rings(_mean(powers, flat))
     rings = product(powers, _RING_MEAN.astype(powers.dtype)).swapaxes(1, 2)
     typical = xp.nanmedian(xp.where((usable | ~usable.any())[None, None], rings, np.nan), 2) + _TINY
-    share = product(floor.mean(0), AREAS.astype(floor.dtype)) / (blocks.var((1, 2)).mean() + _TINY)
+    spread = product(axes[:, 0], blocks.reshape(len(axes), -1)).var()
+    share = product(floor[0], AREAS.astype(floor.dtype)) / (spread + _TINY)
     trust = _trust(floor[0], _rings(_mean(powers[:1], following))[0], share)
     return Spectrum(trust, axes, _over_the_picture(floor, typical).T)
 
@@ -104,10 +105,10 @@ def _trust(floor: Float[Array, " rings"], following: Float[Array, " rings"], sha
     drop = logs[4:6].mean() - logs[7:].mean()
     growth = (xp.log(following) - logs)[1:6].mean()
     # From a logistic regression on photographs with and without such noise, which counted errors by their size.
-    log_odds = 2.5 * drop - 1.75 * fall - 1.5 * growth - 0.8 * xp.log(share) - 5.75
+    log_odds = 2.5 * drop - 1.75 * fall - 1.5 * growth - 0.8 * xp.log(share + 1e-4) - 5.75
     # What is correlated over more than a few entries is a smooth signal.
     is_short = xp.clip((4.2 - 1.6 * xp.minimum(share, 1) - fall) / 0.4, 0, 1)
-    return is_short * xp.clip((log_odds + 1) / 2, 0, 1)
+    return is_short * xp.clip(drop - 0.8, 0, 1) * xp.clip((log_odds + 1) / 2, 0, 1)
 
 
 def _over_the_picture(floor: Float[Array, "sources rings"], typical: Float[Array, "sources rings"]) -> Array:

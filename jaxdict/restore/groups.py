@@ -18,6 +18,8 @@ from .matching import match
 from .search import Search, flat_offsets
 from .tiles import blend_tiles
 
+_COMPARED = 3  # Patches are matched by this many channels, so the first should be the principal ones.
+
 
 class _Place(NamedTuple):
     """Where a tile lies along one axis. The other positions are within the tile."""
@@ -32,17 +34,16 @@ def filter_groups(
     noisy: Float[Array, "*size channels"],
     variance: Float[Array, "*size channels"],
     guide: Float[Array, "*size channels"],
-    likeness: Float[Array, "*size compared"],
     phase: int = 0,
     wanted: Bool[Array, "*size"] | None = None,
     label: str | None = None,
 ) -> Float[Array, "*size channels"]:
-    """Groups the patches that are near in `likeness`, estimates each from its group, and blends the estimates.
+    """Groups the patches that are alike in `guide`, estimates each from its group, and blends the estimates.
 
     `variance` is that of the noise at each entry, and `guide` is an earlier estimate. Each `phase` takes other patches
     for references. Only references that hold a `wanted` entry get a group; where none reaches, the result is `guide`.
     """
-    xp = namespace(noisy, variance, guide, likeness, wanted)
+    xp = namespace(noisy, variance, guide, wanted)
     shape = noisy.shape[:-1]
     search = search.within(shape)
     starts = [_starts(*axis, phase) for axis in zip(shape, search.patch, search.stride, strict=True)]
@@ -55,7 +56,7 @@ def filter_groups(
 
     margins = [(radius, 0) for radius in search.radius] + [(0, 0)]
     chosen = [] if wanted is None else [wanted[..., None]]
-    signals = tuple(xp.pad(signal, margins) for signal in (noisy, variance, guide, likeness, *chosen))
+    signals = tuple(xp.pad(signal, margins) for signal in (noisy, variance, guide, *chosen))
     add_tile = functools.partial(_add_tile, search)
     blended, weights = blend_tiles(add_tile, (), tile, places, signals, signals[-1] if chosen else None, label)
     inside = tuple(slice(radius, None) for radius in search.radius)
@@ -96,7 +97,7 @@ def _places(starts: np.ndarray, count: int, radius: int, size: int) -> list[_Pla
 def _add_tile(search: Search, _: tuple, place: tuple[_Place, ...], signals: tuple[Array, ...]) -> tuple[Array, Array]:
     """The weighted sum of one tile's estimates, and the sum of their weights."""
     shape = signals[0].shape[:-1]
-    noisy, variance, guide, likeness, *wanted = (signal.reshape(-1, signal.shape[-1]).T for signal in signals)
+    noisy, variance, guide, *wanted = (signal.reshape(-1, signal.shape[-1]).T for signal in signals)
     corners = jnp.zeros(1, jnp.int32)
     allowed = jnp.ones(1, bool)
     for part, size in zip(place, shape, strict=True):
@@ -107,7 +108,7 @@ def _add_tile(search: Search, _: tuple, place: tuple[_Place, ...], signals: tupl
     if wanted:
         corners = jnp.where(wanted[0][0, corners[:, None] + offsets[None]].any(1), corners, -1)
 
-    members = match(search, shape, likeness, allowed, corners)
+    members = match(search, shape, guide[:_COMPARED], allowed, corners)
     totals, weights = combine(guide, noisy, _patch_sums(variance, search.patch, shape, 1), members, offsets)
     weights = _patch_sums(weights, search.patch, shape, -1)
     return totals.T.reshape(*shape, -1), weights.T.reshape(*shape, -1)

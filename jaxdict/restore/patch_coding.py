@@ -1,6 +1,7 @@
 """K-SVD denoising: sparse coding of overlapping patches, over atoms learned from them (Elad and Aharon 2006)."""
 
 import dataclasses
+import math
 from typing import ClassVar
 
 import jax.numpy as jnp
@@ -16,8 +17,7 @@ from ..learners.alternating import Alternating
 from ..training.fit import fit
 from ..updates.base import CodedBatch
 from ..updates.ksvd import KSVD
-from .layout import FEW_CHANNELS
-from .patching import channel_means, count_positions, sample_patches
+from .patching import channel_means, constant_atoms, count_positions, sample_patches
 from .tiles import blend_patches
 
 # Coding stops at a residual of noise_std · (√features + margin). The norm of pure noise varies by
@@ -26,6 +26,7 @@ _LEARNING_MARGIN = 1.2
 _CODING_MARGIN = 0.65
 _BATCH_SIZE = 16384
 _MAX_BATCHES = 8
+_MIN_AVERAGED = 9
 
 
 class _FullStepKSVD(KSVD):
@@ -73,6 +74,8 @@ def code_patches(
 ) -> Float[Array, "*size channels"]:
     """Codes each patch down to the level of its noise, and averages them, the sparser ones counting for more."""
     features = atoms.shape[1]
+    if not _keeps_means(grid):
+        atoms = namespace(atoms).concatenate([atoms, constant_atoms(grid).astype(atoms.dtype)])
     coder = OMP(features, features**0.5 + _CODING_MARGIN, order_recursive=True)
     is_map = variance.shape == signal.shape
     settings = (coder, atoms, None if is_map else variance.reshape(1, -1))
@@ -96,4 +99,9 @@ def _levels(variances: Float[Array, "n entries"]) -> Float[Array, "n 1"]:
 
 
 def _means(patches: Array, grid: Grid) -> Array:
-    return channel_means(patches, grid.channels)
+    return channel_means(patches, grid.channels) if _keeps_means(grid) else namespace(patches).zeros_like(patches)
+
+
+def _keeps_means(grid: Grid) -> bool:
+    """The means of a small patch with many channels hold much of its noise, so they are coded with the rest."""
+    return grid.channels == 1 or math.prod(grid.patch_shape) >= _MIN_AVERAGED * grid.channels

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Inexact, PRNGKeyArray
+from jaxtyping import Array, Float, Inexact, PRNGKeyArray
 
 from .._core.checks import Data, as_array, as_matrix, as_shape, require_finite
 from .._core.grid import Grid, Shape
@@ -99,4 +100,12 @@ def count_positions(grid: Grid) -> int:
 def channel_means(patches: Inexact[Array, "n features"], channels: int) -> Inexact[Array, "n features"]:
     """Each channel's mean, in the shape of the patches."""
     planes = patches.reshape(len(patches), -1, channels)
-    return namespace(patches).broadcast_to(planes.mean(1, keepdims=True), planes.shape).reshape(patches.shape)
+    if namespace(patches) is np:  # NumPy is slow over a short last axis.
+        return np.tile(np.einsum("npc->nc", planes) / planes.shape[1], planes.shape[1])
+    return jnp.broadcast_to(planes.mean(1, keepdims=True), planes.shape).reshape(patches.shape)
+
+
+def constant_atoms(grid: Grid) -> Float[np.ndarray, "channels features"]:
+    """A unit atom for the mean of each channel."""
+    entries = math.prod(grid.patch_shape) // grid.channels
+    return np.tile(np.eye(grid.channels), entries) / entries**0.5

@@ -31,11 +31,9 @@ _PLANS = {
     ),
 }
 _NOISE_LEFT = (1, 0.5, 0.25, 0)  # Before each pass, and after the last (Herbreteau and Kervrann 2023).
-_CAUTION = (1, 1.3, 1.3)  # A later pass meets the errors of the earlier ones too.
-_ROUGHENING = 0.3
+_CAUTION = (1, 1.4, 1.4)  # A later pass meets the errors of the earlier ones too.
 _MIN_HALVED = 16
 _COARSE_SHARE = 0.7
-_COMPARED = 3  # Patches are matched by this many components.
 
 
 def searches(axes: int) -> tuple[Search, ...]:
@@ -71,10 +69,8 @@ def _at_one_scale(noisy: Array, variance: Array, atoms: Array, grid: Grid, label
     estimate = coded
     current = noisy
     for number, search in enumerate(plan.searches):
-        # The estimate has lost faint detail, by which patches should be matched too.
-        likeness = estimate[..., :_COMPARED] + _ROUGHENING * (noisy - estimate)[..., :_COMPARED]
         left = namespace(noisy).broadcast_to(variance * (_CAUTION[number] * _NOISE_LEFT[number] ** 2), noisy.shape)
         name = label and f"{label}, groups {number + 1}"
-        estimate = filter_groups(search, current, left, estimate, likeness, number, label=name)
+        estimate = filter_groups(search, current, left, estimate, number, label=name)
         current = estimate + _NOISE_LEFT[number + 1] / _NOISE_LEFT[number] * (current - estimate)
     return estimate + plan.coded_share * (coded - estimate)
