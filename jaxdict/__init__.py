@@ -29,6 +29,7 @@ from .learners.dictionaries import dct_dictionary, sample_dictionary
 from .learners.upkeep import Upkeep
 from .restore.denoising import denoise, denoising_dictionary, estimate_noise
 from .restore.inpainting import inpaint
+from .restore.reconstruction import reconstruct
 from .restore.noise import Noise
 from .restore.sensing import recover, recover_blocks, sense_blocks
 from .training.fit import fit
@@ -110,6 +111,7 @@ __all__ = [
     "native",
     "patches",
     "posterior",
+    "reconstruct",
     "recover",
     "recover_blocks",
     "sample_dictionary",

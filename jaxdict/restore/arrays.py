@@ -47,6 +47,16 @@ def _eigh_rule(primals: tuple[Array], tangents: tuple[Array]) -> tuple[tuple[Arr
     return (values, vectors), (jnp.diag(turned), matmul(vectors, jnp.where(apart, turned, 0) / jnp.where(apart, gaps, 1)))
 
 
+def principal_axes(signal: Float[Array, "*size channels"]) -> Float[Array, "channels channels"]:
+    """Those of the fine detail, which is what patches see."""
+    channels = signal.shape[-1]
+    if channels == 1:
+        return namespace(signal).ones((1, 1), signal.dtype)
+    details = (along(signal, axis, 2, None) - along(signal, axis, 0, -2) for axis in range(signal.ndim - 1))
+    rows = (part.reshape(-1, channels) for part in details)
+    return eigenvectors(sum(product(part.T, part) for part in rows))
+
+
 def cosines(size: int) -> np.ndarray:
     """The orthonormal DCT-II, with a frequency in each row."""
     waves = np.cos(np.pi * np.arange(size)[:, None] * (np.arange(size) + 0.5) / size)
@@ -57,13 +67,22 @@ def along(array: Array, axis: int, start: int | None, stop: int | None, step: in
     return array[(slice(None),) * axis + (slice(start, stop, step),)]
 
 
+def _neighbours(array: Array, axis: int) -> Array:
+    """The sum of the entries on either side. One at a border stands in for the one beyond it."""
+    wide = namespace(array).concatenate([along(array, axis, 0, 1), array, along(array, axis, -1, None)], axis)
+    return along(wide, axis, 0, -2) + along(wide, axis, 2, None)
+
+
 def blur(array: Array, axes: int, times: int = 1) -> Array:
     """Averages neighbours along the first `axes` axes, with weights of 1, 2 and 1."""
-    xp = namespace(array)
     for axis in list(range(axes)) * times:
-        wide = xp.concatenate([along(array, axis, 0, 1), array, along(array, axis, -1, None)], axis)
-        array = (along(wide, axis, 0, -2) + along(wide, axis, 2, None) + 2 * array) / 4
+        array = (_neighbours(array, axis) + 2 * array) / 4
     return array
+
+
+def laplacian(array: Array, axes: int) -> Array:
+    """Over the first `axes` axes, with the sign that makes it positive semi-definite."""
+    return 2 * axes * array - sum(_neighbours(array, axis) for axis in range(axes))
 
 
 def halve(array: Array, axes: int) -> Array:

@@ -29,6 +29,23 @@ class Search:
         return Search(patch, tuple(map(min, self.stride, patch)), radius, min(self.group, candidates))
 
 
+# By the number of axes. A window's last axis fills whole vectors of the kernel, and so does a group.
+_SEARCHES = {
+    1: tuple(Search((side,), (side // 2,), (2047,), 96) for side in (192, 96, 128)),
+    2: tuple(Search((side,) * 2, (stride,) * 2, (23, 23), 48) for side, stride in [(9, 7), (7, 6), (8, 6)]),
+    3: (
+        Search((4, 4, 4), (3, 4, 4), (5, 5, 7), 48),
+        Search((2, 7, 7), (2, 6, 6), (5, 7, 7), 48),
+        Search((3, 5, 5), (3, 4, 4), (5, 7, 7), 48),
+    ),
+}
+
+
+def searches(axes: int) -> tuple[Search, ...]:
+    """Those of three passes. Each has its own patches, so that it does not repeat the errors of the last."""
+    return _SEARCHES.get(axes) or (Search((3,) * axes, (2,) * axes, (2 if axes == 4 else 1,) * axes, 32),) * 3
+
+
 def flat_offsets(box: Shape, shape: Shape) -> np.ndarray:
     """From the corner of a box to each of its entries, in a flattened array of `shape`."""
     return np.ravel_multi_index(tuple(np.indices(box)), shape).ravel().astype(np.int32)

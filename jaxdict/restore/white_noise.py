@@ -1,7 +1,5 @@
 """Removes white noise: by a dictionary first, and then by passes over groups of similar patches."""
 
-from typing import NamedTuple
-
 from jaxtyping import Array, Float
 
 from .._core.grid import Grid
@@ -9,39 +7,12 @@ from .._runtime.host import namespace
 from .arrays import blur, double, halve
 from .groups import filter_groups
 from .patch_coding import code_patches
-from .search import Search
+from .search import searches
 
-
-class _Plan(NamedTuple):
-    searches: tuple[Search, Search, Search]
-    coded_share: float  # Of the dictionary's own estimate, in the result. Its errors differ from the groups'.
-
-
-# By the number of axes. A window's last axis fills whole vectors of the kernel, and so does a group.
-_PLANS = {
-    1: _Plan(tuple(Search((side,), (side // 2,), (2047,), 96) for side in (192, 96, 128)), 0.4),
-    2: _Plan(tuple(Search((side,) * 2, (stride,) * 2, (23, 23), 48) for side, stride in [(9, 7), (7, 6), (8, 6)]), 0.1),
-    3: _Plan(
-        (
-            Search((4, 4, 4), (3, 4, 4), (5, 5, 7), 48),
-            Search((2, 7, 7), (2, 6, 6), (5, 7, 7), 48),
-            Search((3, 5, 5), (3, 4, 4), (5, 7, 7), 48),
-        ),
-        0.1,
-    ),
-}
 _NOISE_LEFT = (1, 0.5, 0.25, 0)  # Before each pass, and after the last (Herbreteau and Kervrann 2023).
 _CAUTION = (1, 1.4, 1.4)  # A later pass meets the errors of the earlier ones too.
 _MIN_HALVED = 16
 _COARSE_SHARE = 0.7
-
-
-def searches(axes: int) -> tuple[Search, ...]:
-    return _plan(axes).searches
-
-
-def _plan(axes: int) -> _Plan:
-    return _PLANS.get(axes) or _Plan((Search((3,) * axes, (2,) * axes, (2 if axes == 4 else 1,) * axes, 32),) * 3, 0.1)
 
 
 def remove_white_noise(
@@ -64,13 +35,14 @@ def remove_white_noise(
 
 
 def _at_one_scale(noisy: Array, variance: Array, atoms: Array, grid: Grid, label: str | None) -> Array:
-    plan = _plan(noisy.ndim - 1)
+    axes = noisy.ndim - 1
     coded = code_patches(noisy, variance, atoms, grid, label)
     estimate = coded
     current = noisy
-    for number, search in enumerate(plan.searches):
+    for number, search in enumerate(searches(axes)):
         left = namespace(noisy).broadcast_to(variance * (_CAUTION[number] * _NOISE_LEFT[number] ** 2), noisy.shape)
         name = label and f"{label}, groups {number + 1}"
         estimate = filter_groups(search, current, left, estimate, number, label=name)
         current = estimate + _NOISE_LEFT[number + 1] / _NOISE_LEFT[number] * (current - estimate)
-    return estimate + plan.coded_share * (coded - estimate)
+    # The errors of the two differ, and a sound has fewer patches that are truly alike.
+    return estimate + (0.4 if axes == 1 else 0.1) * (coded - estimate)

@@ -4,7 +4,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from .._runtime.host import namespace
-from .arrays import along, blur, eigenvectors, inverse, product
+from .arrays import blur, eigenvectors, inverse, principal_axes, product
 from .correlated_noise import AREAS, filtered
 from .noise_estimation import Found
 from .photon_noise import stabilise, unstabilise
@@ -39,7 +39,7 @@ class Whitening:
         self._stable = stabilise(centred, *self._line)
         self._white = filtered(product(self._stable, unmix), self._gains)
 
-        self._basis = _principal_axes(self._white)
+        self._basis = _basis(self._white)
         self.components = product(self._white, self._basis)
         self.variance = product(live[lift] if relative is None else live[lift] * relative, self._basis**2)
         units = xp.where(noise.std > 0, noise.std, 1)
@@ -85,14 +85,12 @@ def _flattening(spectrum: Float[Array, "rings sources"]) -> tuple[Array, Float[A
     return gains, caution * xp.sqrt(peak * product(areas, left**2) / product(areas, left))
 
 
-def _principal_axes(white: Float[Array, "*size channels"]) -> Float[Array, "channels components"]:
-    """Those of the fine detail, which is what patches see. If some must be dropped, those of the whole signal."""
-    channels = white.shape[-1]
-    if channels == 1:
-        return namespace(white).ones((1, 1), white.dtype)
-    details = (along(white, axis, 2, None) - along(white, axis, 0, -2) for axis in range(white.ndim - 1))
-    rows = (part.reshape(-1, channels) for part in ([white] if channels > MAX_COMPONENTS else details))
-    return eigenvectors(sum(product(part.T, part) for part in rows))[:, :MAX_COMPONENTS]
+def _basis(white: Float[Array, "*size channels"]) -> Float[Array, "channels components"]:
+    """If some components must be dropped, they are the least of the whole signal, and not of its fine detail."""
+    if white.shape[-1] <= MAX_COMPONENTS:
+        return principal_axes(white)
+    rows = white.reshape(-1, white.shape[-1])
+    return eigenvectors(product(rows.T, rows))[:, :MAX_COMPONENTS]
 
 
 def _noise_in(remainder: Float[Array, "*size channels"], relative: Array | None) -> Array:
