@@ -15,6 +15,7 @@ import jaxdict as jd
 
 from . import data
 from .coding import gpu_omp
+from .denoising import denoising_floor
 from .harness import KEY, print_table, product_rate, timed
 
 
@@ -52,7 +53,7 @@ def _workloads(options):
     yield "lasso", lambda: jd.encode(jd.Lasso(0.15), D, few), len(few) * D.size
     yield "bayes", lambda: jd.encode(jd.SparseBayes(0.02, steps=10), D, X[:2048]), 2048 * 11 * D.size * 64
     noisy = photographs.camera() + 25 * data.gaussian(0, 512, 512)
-    yield "denoise", lambda: jd.denoise(noisy, 25, key=KEY), (20 * 16384 + noisy.size) * 256 * 64
+    yield "denoise", lambda: jd.denoise(noisy, 25, key=KEY), denoising_floor(noisy.size)
 
 
 def _time(name, run, floor):

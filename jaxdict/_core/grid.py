@@ -113,6 +113,10 @@ class Grid:
     def with_strides(self, strides: Sequence[int]) -> "Grid":
         return Grid(tuple(map(Axis.covering, self.signal_shape, self.patch_shape, strides)), self.axes)
 
+    def over(self, shape: Shape) -> "Grid":
+        """The same patches and strides, on a signal of another size."""
+        return Grid.checked(shape, self.patch_shape[: self.axes], [axis.stride for axis in self.along[: self.axes]])
+
     def with_channels(self, count: int) -> "Grid":
         return Grid((*self.along[: self.axes], Axis.covering(count, count, 1)), self.axes)
 

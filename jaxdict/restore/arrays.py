@@ -96,6 +96,13 @@ def halve(array: Array, axes: int) -> Array:
     return array
 
 
+def spread(array: Float[Array, "*size channels"]) -> Array:
+    """A blur that reaches about 24 entries."""
+    axes = array.ndim - 1
+    half = halve(array, axes)
+    return double(double(blur(halve(half, axes), axes, 4), half.shape[:-1]), array.shape[:-1])
+
+
 def double(array: Array, size: tuple[int, ...]) -> Array:
     """Interpolates what `halve` gave, back to `size`."""
     for axis, length in enumerate(size):

@@ -1,33 +1,33 @@
-"""Fills in missing entries by Bayesian coding of overlapping patches."""
+"""Fills in the missing entries of a whole signal."""
 
-import functools
+import math
 from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Inexact, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Inexact, PRNGKeyArray
 
-from .._core.checks import Data, as_count, as_key, as_mask, is_traced, require_finite, working_dtype
-from .._core.grid import Grid, Shape
-from .._core.linalg import abs_squared, binary_scale, divide_or_zero, matmul, normalise, sqrt_or_zero
+from .._core.checks import Data, as_count, as_key, as_mask, is_traced, is_visible, require_finite, working_dtype
+from .._core.grid import Grid
 from .._runtime.host import namespace, on_host, to_host
-from .._runtime.keys import fold_in
-from ..coders.bayes import SparseBayes
-from ..coders.encode import encode, solve_locally
-from ..coders.omp import OMP
-from ..learners.alternating import Alternating
 from ..learners.dictionaries import dct_dictionary
-from ..training.fit import fit
-from ..updates.ksvd import KSVD
-from .patching import as_whole_signal, channel_means, checked_grid, count_positions, sample_patches, usual_atoms
+from .arrays import blur, product, spread
+from .hold_out import trial, weigh
+from .layout import ChannelAxis, Layout, as_complex, as_real, checked_layout
+from .patch_filling import fill_patches, learn_prior
+from .patching import as_whole_signal, checked_grid, usual_atoms
+from .preparing import require_digits
+from .search import searches
 from .smoothing import fill_smoothly
-from .tiles import blend_patches
+from .splitting import alternate
 
-_SAMPLE_SIZE = 32768
-_LEARNING_SPARSITY = 3  # More atoms than this overfit the few entries that a patch has.
-_BAYES_STEPS = 4  # Run further, the posterior grows too sure of a few atoms.
-_MISFIT = 0.1  # What the atoms are not asked to explain, as a share of a typical patch.
+_OVERLAP = 16
+_ROUNDS = 5
+# The first and last levels of the passes over groups, as multiples of the fine detail around the holes.
+_FIRST_LEVEL = 2.5
+_LAST_LEVEL = 0.25
+_PRIORS = np.array([0.3, 0.3, 0.3, 1])  # For the smooth fill, the groups', the atoms', and what the last two agree on.
 
 
 def inpaint(
@@ -35,6 +35,7 @@ def inpaint(
     mask: Data,
     *,
     key: PRNGKeyArray | None = None,
+    channel_axis: ChannelAxis = "auto",
     dictionary: Data | None = None,
     patch_shape: int | Sequence[int] | None = None,
     stride: int | Sequence[int] | None = None,
@@ -44,16 +45,17 @@ def inpaint(
 ) -> Inexact[Array, "..."]:
     """Fills in the missing entries of a sound, an image or a video, and keeps the observed ones.
 
-    It learns atoms from the observed entries by masked K-SVD, then averages the posterior means of
-    the overlapping patches. Deep inside a hole wider than a patch, the fill is a smooth one.
+    It starts from the biharmonic fill. Groups of similar patches give a second estimate, and Bayesian coding over
+    learned atoms a third. They are weighed by how well each fills copies of the holes, cut where the answer is known.
 
     Args:
         damaged: Laid out as for `denoise`. Missing entries are never read, and may be NaN.
         mask: True where observed. Of the shape of `damaged`, with or without its channels.
         key: For learning; not needed with a `dictionary`.
+        channel_axis: As for `denoise`.
         dictionary: Atoms for flattened patches without their means, to use and not learn.
         patch_shape: As for `denoise`. Larger patches suit sparser observations.
-        stride: As for `denoise`. Doubling it is about four times quicker for an image.
+        stride: The step between the patches that are coded.
         n_atoms: How many atoms to learn: by default twice the features, and at least 256.
         steps: K-SVD steps.
         progress: Show progress bars.
@@ -71,32 +73,38 @@ def inpaint(
         [Mairal et al. 2008](references.md#restoration-and-layers).
     """
     signal = as_whole_signal("damaged", damaged)
-    grid, atoms = checked_grid("damaged", signal.shape, patch_shape, stride, dictionary)
-    observed = _checked_mask(mask, signal, grid.axes)
-    cosines = dct_dictionary(grid.patch_shape, usual_atoms(grid))
+    layout = checked_layout("damaged", signal.shape, channel_axis, patch_shape)
+    observed = _checked_mask(mask, signal, layout)
+    grid, atoms = checked_grid(layout, patch_shape, stride, dictionary, _OVERLAP // min(layout.channels, 4))
+    if isinstance(signal, np.ndarray) and is_visible(observed):
+        exact = damaged if isinstance(damaged, np.ndarray) else signal
+        require_digits("damaged", exact[np.asarray(observed)], signal)
     if atoms is None:
-        atoms = cosines if n_atoms is None else dct_dictionary(grid.patch_shape, n_atoms)
+        count = usual_atoms(math.prod(grid.patch_shape)) if n_atoms is None else as_count("n_atoms", n_atoms)
+        atoms = layout.restore_atoms(to_host(dct_dictionary(grid.patch_shape, count)), grid.patch_shape[:-1])
+        atoms = atoms.astype(working_dtype(signal))
         key = as_key(key)
         steps = as_count("steps", steps, 0)
     else:
         key = jax.random.key(0) if key is None else as_key(key)
         steps = 0
-    return _inpaint(signal, observed, cosines, atoms, key, grid, steps, bool(progress))
+    return _inpaint(signal, observed, atoms, key, layout, grid, steps, bool(progress))
 
 
-def _checked_mask(mask: Data, signal: Array, axes: int) -> Array:
+def _checked_mask(mask: Data, signal: Array, layout: Layout) -> Array:
     given = as_whole_signal("mask", mask)
-    if given.shape not in (signal.shape, signal.shape[:axes]):
+    spatial = tuple(size if axis in layout.axes else 1 for axis, size in enumerate(layout.shape))
+    if given.shape != signal.shape and [size for size in given.shape if size > 1] != [s for s in spatial if s > 1]:
         raise ValueError(
-            f"mask must have the shape of damaged, {signal.shape}, or that without channels, got {given.shape}"
+            f"mask must have the shape of damaged, {signal.shape}, or that without channels, {layout.size}, got "
+            f"{given.shape}; pass channel_axis if the channels are on another axis"
         )
     observed = as_mask(given, given.shape)
     assert observed is not None
-    observed = namespace(observed).broadcast_to(
-        observed.reshape(given.shape + (1,) * (signal.ndim - given.ndim)), signal.shape
-    )
+    if given.shape != signal.shape:
+        observed = namespace(observed).broadcast_to(observed.reshape(spatial), signal.shape)
     if not is_traced(observed):
-        if not np.any(np.asarray(observed), axis=tuple(range(axes))).all():
+        if not np.any(np.asarray(observed), axis=layout.axes).all():
             raise ValueError("mask must be True for some entry of every channel; True means observed")
         if not is_traced(signal):
             require_finite(
@@ -105,86 +113,86 @@ def _checked_mask(mask: Data, signal: Array, axes: int) -> Array:
     return observed
 
 
-@on_host(5, 6, 7)
+@on_host(4, 5, 6, 7)
 def _inpaint(
-    damaged: Array,
-    mask: Array,
-    cosines: Array,
-    atoms: Array,
-    key: PRNGKeyArray,
-    grid: Grid,
-    steps: int,
-    progress: bool,
+    damaged: Array, mask: Array, atoms: Array, key: PRNGKeyArray, layout: Layout, grid: Grid, steps: int, progress: bool
 ) -> Array:
-    xp = namespace(damaged)
-    damaged = damaged.astype(working_dtype(damaged) if steps else working_dtype(damaged, atoms))
-    cosines = cosines.astype(damaged.dtype)
-    atoms = atoms.astype(damaged.dtype)
-    usable = mask & xp.isfinite(damaged)
-    signal = xp.where(usable, damaged, 0)
-    scale = to_host(jax.jit(binary_scale)(abs(signal).max())).astype(signal.dtype)
-    guess = fill_smoothly(signal / scale, usable, grid.axes)
-    sample_key, fit_key = fold_in(key, 0), fold_in(key, 1)
-
-    def sample(guess: Array) -> tuple[Array, Array]:
-        patches, seen = sample_patches(sample_key, grid, (guess, usable), min(count_positions(grid), _SAMPLE_SIZE))
-        return patches - channel_means(patches, grid.channels), seen
-
-    # A first pass over cosines, with the falling spectrum of natural signals as the prior.
-    patches, seen = sample(guess)
-    squares = xp.where(seen, abs_squared(patches), 0)
-    power = squares.sum() / xp.maximum(seen.sum(dtype=squares.dtype), 1)
-    spectrum = _natural_spectrum(cosines, grid.patch_shape)
-    coarse = grid.with_strides([max(size // 2, 1) for size in grid.patch_shape])
-    guess = _refine(guess, usable, cosines, spectrum * power * patches.shape[1], power, coarse, None)
-
-    patches, seen = sample(guess)
-    coder = OMP(_LEARNING_SPARSITY * grid.channels, 0.75 * _MISFIT * sqrt_or_zero(power * patches.shape[1]))
-    if steps:
-        learner = Alternating(coder, KSVD(), upkeep=None)
-        state, _ = fit(learner, learner.init(atoms), patches, mask=seen, key=fit_key, steps=steps, progress=progress)
-        atoms = state.dictionary
-    atoms = jax.jit(normalise)(atoms)[0]
-    priors = abs_squared(to_host(encode(coder, atoms, patches[: _SAMPLE_SIZE // 4]).dense())).mean(0)
-    label = "inpainting" if progress else None
-    filled = _refine(guess, usable, atoms, priors + priors.mean() / 500, power, grid, label)
-    return xp.where(mask, damaged, filled * scale)
+    xp = namespace(damaged, mask, atoms)
+    dtype = working_dtype(damaged, atoms)
+    signal = layout.arrange(damaged.astype(dtype))
+    mask = layout.arrange(mask)
+    atoms = layout.arrange_atoms(atoms.astype(dtype), grid.patch_shape[:-1])
+    if xp is not np:
+        return layout.restore(xp.where(mask, signal, _fill(signal, mask, atoms, key, grid, steps, progress)))
+    if not mask.all():
+        near = _near_holes(mask, grid)
+        part = signal[near]
+        filled = _fill(part, mask[near], atoms, key, grid.over(part.shape), steps, progress)
+        signal[near] = np.where(mask[near], part, filled)
+    return layout.restore(signal)
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def _natural_spectrum(atoms: Array, patch_shape: Shape) -> Array:
-    """Variances that sum to 1 and fall as the fifth power of frequency; 0 for the constant atom."""
-    tiles = atoms.real.reshape(-1, *patch_shape)
-    roughness = sum((jnp.diff(tiles, axis=axis) ** 2).reshape(len(atoms), -1).sum(1) for axis in range(1, tiles.ndim))
-    spectrum = jnp.asarray((roughness + 0.1) ** -2.5).at[0].set(0)
-    return divide_or_zero(spectrum, spectrum.sum())
+def _near_holes(mask: Bool[np.ndarray, "*size channels"], grid: Grid) -> tuple:
+    """An index that leaves out the rows, and the columns, that are farther from any hole than a search reaches."""
+    search = searches(mask.ndim - 1)[0]
+    kept = []
+    for axis, (radius, side) in enumerate(zip(search.radius, search.patch, strict=True)):
+        reach = radius + max(side, grid.patch_shape[axis])
+        holes = np.flatnonzero(~np.moveaxis(mask, axis, 0).reshape(mask.shape[axis], -1).all(1))
+        places = np.arange(mask.shape[axis])
+        kept.append(np.searchsorted(holes, places - reach) < np.searchsorted(holes, places + reach, "right"))
+    return np.ix_(*kept)
 
 
-def _taper(grid: Grid) -> np.ndarray:
-    """Weights for a flattened patch. They favour its middle, which has observed entries on every side."""
-    sides = [np.sin(np.pi * np.arange(1, size + 1) / (size + 1)) ** 0.5 for size in grid.patch_shape[: grid.axes]]
-    return np.repeat(np.prod(np.meshgrid(*sides, indexing="ij"), axis=0), grid.channels)
+def _fill(signal: Array, mask: Array, atoms: Array, key: PRNGKeyArray, grid: Grid, steps: int, progress: bool) -> Array:
+    xp = namespace(signal, mask)
+    axes = signal.ndim - 1
+    is_complex = jnp.iscomplexobj(signal)
+    usable = mask & xp.isfinite(signal)
+    missing = (~usable).repeat(1 + is_complex, -1)
+    parts = xp.where(missing, 0, as_real(signal))
+    unit = xp.maximum(abs(parts).max(), np.finfo(parts.dtype).tiny)
+    parts = parts / unit
+    counts = (~missing).sum(tuple(range(axes)), dtype=parts.dtype, keepdims=True)
+    means = parts.sum(tuple(range(axes)), keepdims=True) / xp.maximum(counts, 1)
+    parts = xp.where(missing, 0, parts - means)
+
+    def as_given(parts: Array) -> Array:
+        return as_complex(parts) if is_complex else parts
+
+    def all_fills(smooth: Array, grouped: Array, missing: Array, label: str | None) -> Array:
+        seen = ~missing[..., :: 1 + is_complex]
+        coded = as_real(fill_patches(as_given(grouped), seen, prior, grid.over(seen.shape), label))
+        return xp.stack([smooth, grouped, coded, smooth + _agreed(grouped - smooth, coded - smooth)])
+
+    smooth, grouped = _first_fills(parts, missing, "grouping" if progress else None)
+    prior = learn_prior(as_given(grouped), usable, atoms, key, grid, steps, progress)
+    fills = all_fills(smooth, grouped, missing, "inpainting" if progress else None)
+
+    truth, lacking, hidden = trial(parts, missing)
+    lacking |= hidden
+    tried = all_fills(*_first_fills(xp.where(lacking, 0, truth), lacking, None), lacking, None)
+    global LOG; LOG = fills, (tried - truth[None], hidden), unit, means
+    blend = product(weigh(tried - truth[None], hidden, _PRIORS), fills.reshape(len(fills), -1)).reshape(parts.shape)
+    return as_given(unit * (means + blend))
 
 
-def _refine(
-    guess: Array, mask: Array, atoms: Array, priors: Array, power: Array, grid: Grid, label: str | None
-) -> Array:
-    """`guess`, with its missing entries replaced by a blend of the patches' posterior means."""
-    blended, weights = blend_patches(_estimate, (atoms, priors, power), grid, guess, mask, progress=label)
-    return namespace(guess).where(mask | (weights == 0), guess, blended)
+def _first_fills(parts: Float[Array, "*size channels"], missing: Array, label: str | None) -> tuple[Array, Array]:
+    """The biharmonic fill, and what passes over groups of similar patches make of it."""
+    xp = namespace(parts, missing)
+    smooth = fill_smoothly(parts, missing)
+    around = spread(missing.astype(parts.dtype)) * (~missing).astype(parts.dtype)
+    detail = smooth - blur(smooth, parts.ndim - 1, 4)
+    level = xp.sqrt((around * detail**2).sum() / (around.sum() + 1e-12) + 1e-12)
+
+    def fit(estimate: Array, *_: Array) -> Array:
+        return xp.where(missing, 0, smooth - estimate)
+
+    return smooth, alternate(fit, smooth, _FIRST_LEVEL * level, _LAST_LEVEL * level, _ROUNDS, missing.any(-1), label)
 
 
-def _estimate(
-    tile: Grid, atoms: Array, priors: Array, power: Array, patches: Array, seen: Array
-) -> tuple[Array, Array]:
-    # The means come from the guess, so each channel gets a constant atom to correct them.
-    channels = tile.channels
-    constants = normalise(jnp.tile(jnp.eye(channels, dtype=atoms.dtype), atoms.shape[1] // channels))[0]
-    atoms = jnp.concatenate([atoms, constants])
-    priors = jnp.append(priors, jnp.full(channels, priors.sum() / 5))
-    coder = SparseBayes(_MISFIT * sqrt_or_zero(power), steps=_BAYES_STEPS, prior_variances=priors, prune=1e-2)
-    means = channel_means(patches, channels)
-    found = solve_locally(SparseBayes._infer, coder, atoms, patches - means, seen, None)  # Rough variances will do.
-    uncertainty = sqrt_or_zero(found.variance.sum(1) + power / 32)
-    weights = divide_or_zero(seen.astype(uncertainty.dtype).mean(1), uncertainty)
-    return means + matmul(found.mean, atoms), weights[:, None] * _taper(tile).astype(priors.dtype)[None]
+def _agreed(first: Float[Array, "*size channels"], second: Array) -> Array:
+    """The mean of two changes, shrunk where they differ."""
+    mean = (first + second) / 2
+    alike, total = (spread(products.sum(-1, keepdims=True)) for products in (first * second, mean**2))
+    return mean * (0.3 + 0.7 * alike / (total + 1e-15)).clip(0, 1)

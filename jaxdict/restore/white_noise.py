@@ -28,9 +28,8 @@ def remove_white_noise(
     if len(size) != 2 or min(size) < 2 * max(_MIN_HALVED, *grid.patch_shape[:2]):
         return fine
     halved = halve(noisy, 2)
-    smaller = Grid.checked(halved.shape, grid.patch_shape[:2], [axis.stride for axis in grid.along[:2]])
     variance = halve(variance, 2) if variance.shape == noisy.shape else variance
-    coarse = _at_one_scale(2 * halved, variance, atoms, smaller, "at half size" if progress else None) / 2
+    coarse = _at_one_scale(2 * halved, variance, atoms, grid.over(halved.shape), "at half size" if progress else None) / 2
     return fine + _COARSE_SHARE * double(blur(coarse - halve(fine, 2), 2), size)
 
 
