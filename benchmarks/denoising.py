@@ -54,7 +54,9 @@ def complex_denoise(options):
     noisy = parts + 18 * data.gaussian(0, *parts.shape)
     joined = noisy @ [1, 1j]
     contenders = [
-        Contender("two channels", lambda: _denoise(noisy, 18), lambda x: jd.metrics.psnr(clean, np.dot(x, [1, 1j]), 255)),
+        Contender(
+            "two channels", lambda: _denoise(noisy, 18), lambda x: jd.metrics.psnr(clean, np.dot(x, [1, 1j]), 255)
+        ),
         Contender("complex", lambda: _denoise(joined, 18 * 2**0.5), lambda x: jd.metrics.psnr(clean, x, 255)),
     ]
     race(options, contenders, "PSNR", lambda score, peer: score > peer - 0.1)
@@ -130,7 +132,9 @@ def cubes(options):
     for name, clean, std, peak, peer in cases:
         noisy = clean + std * data.gaussian(0, *clean.shape)
         runs = [functools.partial(*call) for call in [(_denoise, noisy, std), (_denoise, noisy), (peer, noisy, std)]]
-        cells = (f"{jd.metrics.psnr(clean, result, peak):.2f} in {seconds:.1f} s" for seconds, result in map(timed, runs))
+        cells = (
+            f"{jd.metrics.psnr(clean, result, peak):.2f} in {seconds:.1f} s" for seconds, result in map(timed, runs)
+        )
         rows.append([name, std, *cells])
     print_table(["", "σ", "jaxdict", "no level", "peer"], rows)
 

@@ -29,8 +29,8 @@ from .learners.dictionaries import dct_dictionary, sample_dictionary
 from .learners.upkeep import Upkeep
 from .restore.denoising import denoise, denoising_dictionary, estimate_noise
 from .restore.inpainting import inpaint
-from .restore.reconstruction import reconstruct
 from .restore.noise import Noise
+from .restore.reconstruction import reconstruct
 from .restore.sensing import recover, recover_blocks, sense_blocks
 from .training.fit import fit
 from .training.saving import load, save

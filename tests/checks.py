@@ -107,7 +107,7 @@ def _denoise():
         weight = 1 / (1 + np.count_nonzero(z))
         sums[window] += weight * (patch.mean() + z @ atoms).reshape(4, 4)
         weights[window] += weight
-    return _distance(jd.denoise(noisy, 0.2, dictionary=atoms, patch_shape=(4, 4)), sums / weights)
+    return _distance(jd.denoise(noisy, 0.2, dictionary=atoms, patch_shape=(4, 4), groups=False), sums / weights)
 
 
 def _denoise_with_learning():

@@ -1,5 +1,9 @@
 """Small steps that restorations take on whole signals: in NumPy outside `jit`, and in JAX under it."""
 
+import functools
+import operator
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +13,7 @@ from .._core.linalg import epsilon, matmul
 from .._runtime.host import namespace
 
 
-def product(left: Array, right: Array) -> Array:
+def product(left: Any, right: Any) -> Array:
     if namespace(left, right) is jnp:
         return matmul(left, right)
     if left.ndim > 2 and right.ndim == 2:  # NumPy would take a small product for each row.
@@ -44,7 +48,10 @@ def _eigh_rule(primals: tuple[Array], tangents: tuple[Array]) -> tuple[tuple[Arr
     turned = matmul(vectors.T, matmul(tangents[0], vectors))
     gaps = values[None] - values[:, None]
     apart = abs(gaps) > 16 * epsilon(values) * abs(values).max()
-    return (values, vectors), (jnp.diag(turned), matmul(vectors, jnp.where(apart, turned, 0) / jnp.where(apart, gaps, 1)))
+    return (values, vectors), (
+        jnp.diag(turned),
+        matmul(vectors, jnp.where(apart, turned, 0) / jnp.where(apart, gaps, 1)),
+    )
 
 
 def principal_axes(signal: Float[Array, "*size channels"]) -> Float[Array, "channels channels"]:
@@ -54,7 +61,7 @@ def principal_axes(signal: Float[Array, "*size channels"]) -> Float[Array, "chan
         return namespace(signal).ones((1, 1), signal.dtype)
     details = (along(signal, axis, 2, None) - along(signal, axis, 0, -2) for axis in range(signal.ndim - 1))
     rows = (part.reshape(-1, channels) for part in details)
-    return eigenvectors(sum(product(part.T, part) for part in rows))
+    return eigenvectors(functools.reduce(operator.add, (product(part.T, part) for part in rows)))
 
 
 def cosines(size: int) -> np.ndarray:

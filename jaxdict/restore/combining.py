@@ -32,7 +32,9 @@ def combine(
 
     Positions are as for `match`, and each channel is treated alone. Values must be of moderate size.
     """
-    return accelerated(_in_jax, calls.combining if native.enabled() else None)(guide, noisy, variances, members, offsets)
+    return accelerated(_in_jax, calls.combining if native.enabled() else None)(
+        guide, noisy, variances, members, offsets
+    )
 
 
 def _in_jax(guide: Array, noisy: Array, variances: Array, members: Array, offsets: Array, on_cpu: bool) -> tuple:

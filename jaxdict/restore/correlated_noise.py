@@ -57,8 +57,8 @@ def find_spectrum(signal: Float[Array, "*size channels"], gain: Array, std: Arra
         for start, stop in [(0, 1), (3, 5)]
     )
     middle = (_RING_OF >= 3) & (_RING_OF <= 5)
-    halves = zip((middle & ~_IS_ODD, middle & _IS_ODD), flat, strict=True)
-    axes = eigenvectors(sum(covariance(coefficients[..., half], weights) for half, weights in halves))
+    even, odd = coefficients[..., middle & ~_IS_ODD], coefficients[..., middle & _IS_ODD]
+    axes = eigenvectors(covariance(even, flat[0]) + covariance(odd, flat[1]))
     powers = product(axes.T, coefficients.reshape(len(axes), -1)).reshape(coefficients.shape) ** 2
 
     floor = _rings(_mean(powers, flat))
@@ -97,7 +97,7 @@ def _trust(floor: Float[Array, " rings"], following: Float[Array, " rings"], sha
     """The spectrum of texture falls as a power law, and its strength varies from block to block.
 
     That of correlated noise is level up to some frequency and then drops, and is as strong in the next flattest blocks.
-    The greater its `share` of the picture's variance, the more a mistake would cost, and the plainer these signs must be.
+    The greater its `share` of the picture's variance, the more a mistake costs, and the plainer these signs must be.
     """
     xp = namespace(floor)
     logs = xp.log(floor)
@@ -143,7 +143,10 @@ def filtered(signal: Float[Array, "*size sources"], gains: Float[Array, "rings s
     rows, columns = planes.shape[-2:]
     margins = [(_SIDE, _SIDE + -size % _SIDE) for size in (rows, columns)]
     wide = xp.pad(planes, [(0, 0)] * (planes.ndim - 2) + margins, "symmetric")
-    down, across = (xp.asarray(f(size), gains.dtype) for f, size in zip((np.fft.fftfreq, np.fft.rfftfreq), wide.shape[-2:], strict=True))
+    down, across = (
+        xp.asarray(f(size), gains.dtype)
+        for f, size in zip((np.fft.fftfreq, np.fft.rfftfreq), wide.shape[-2:], strict=True)
+    )
     radii = xp.hypot(down[:, None], across[None])
     response = xp.stack([xp.interp(radii, _RING_FREQUENCIES.astype(gains.dtype), logs) for logs in xp.log(gains).T])
     spectra = xp.fft.rfft2(wide)

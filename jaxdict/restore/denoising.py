@@ -1,13 +1,11 @@
 """Denoises a whole signal."""
 
-import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Inexact, PRNGKeyArray
 
 from .._core.checks import Data, as_count, as_key, require_finite, working_dtype
@@ -196,7 +194,9 @@ def _learn(
 
 
 @on_host(3, 4, 5, 6)
-def _denoise(signal: Array, noise: Any, atoms: Array, layout: Layout, grid: Grid, groups: bool, progress: bool) -> Array:
+def _denoise(
+    signal: Array, noise: Any, atoms: Array, layout: Layout, grid: Grid, groups: bool, progress: bool
+) -> Array:
     dtype = working_dtype(signal, atoms)
     prepared = Prepared(signal, layout, dtype)
     whitening = prepared.whitening(noise)
@@ -205,5 +205,6 @@ def _denoise(signal: Array, noise: Any, atoms: Array, layout: Layout, grid: Grid
         atoms = as_real(namespace(atoms).concatenate([atoms, 1j * atoms]))
     grid = grid.with_channels(whitening.components.shape[-1])
     problem = whitening.components, whitening.variance, whitening.whiten_atoms(atoms), grid
-    estimate = remove_white_noise(*problem, progress) if groups else code_patches(*problem, "denoising" * progress or None)
+    label = "denoising" if progress else None
+    estimate = remove_white_noise(*problem, label) if groups else code_patches(*problem, label)
     return prepared.restore(whitening.restore(estimate))

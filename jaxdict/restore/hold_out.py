@@ -9,9 +9,10 @@ from .arrays import product, spread
 _SIDES = {1: 8192, 2: 80, 3: 24}  # Of the window that is tried, by the number of axes.
 _COPIES = 6
 _SPARSE = 0.15  # Copies of the holes are added until they would hide this share of the window.
-_DENSE = 0.35  # A mask that lacks more than this is copied only in part.
+_DENSE = 0.35  # A mask that lacks more than this is copied only into a few cells.
+_CELL = 3
 _BORDER = 3
-_SHARPNESS = 4
+_SHARPNESS = 3
 
 
 def trial(
@@ -34,7 +35,8 @@ def trial(
         turns = 0.2 + copy + np.arange(len(sides)) * _COPIES / 4
         shifts = (0.35 * np.array(sides) * np.cos(2 * np.pi * turns / _COPIES)).astype(int) | 1  # Odd, for lattices.
         hidden |= xp.roll(missing, tuple(shifts), tuple(range(len(sides)))) & (copy * share < _SPARSE)
-    thinned = np.random.default_rng(0).random((*sides, 1)) < 0.2
+    cells = np.random.default_rng(0).random((*sides, 1)) < 0.15
+    thinned = cells[np.ix_(*(np.arange(side) // _CELL for side in sides))]
     inner = np.zeros_like(thinned)
     inner[tuple(slice(min(_BORDER, side // 4), side - min(_BORDER, side // 4)) for side in sides)] = True
     return signal, missing, hidden & ~missing & inner & (thinned | (share < _DENSE))

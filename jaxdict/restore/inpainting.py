@@ -27,7 +27,7 @@ _ROUNDS = 5
 # The first and last levels of the passes over groups, as multiples of the fine detail around the holes.
 _FIRST_LEVEL = 2.5
 _LAST_LEVEL = 0.25
-_PRIORS = np.array([0.3, 0.3, 0.3, 1])  # For the smooth fill, the groups', the atoms', and what the last two agree on.
+_PRIORS = np.array([0.5, 0.25, 0.3, 1])  # For the smooth fill, the groups', the atoms', and what the last two agree on.
 
 
 def inpaint(
@@ -132,7 +132,7 @@ def _inpaint(
     return layout.restore(signal)
 
 
-def _near_holes(mask: Bool[np.ndarray, "*size channels"], grid: Grid) -> tuple:
+def _near_holes(mask: Bool[Array, "*size channels"], grid: Grid) -> tuple:
     """An index that leaves out the rows, and the columns, that are farther from any hole than a search reaches."""
     search = searches(mask.ndim - 1)[0]
     kept = []
@@ -172,7 +172,6 @@ def _fill(signal: Array, mask: Array, atoms: Array, key: PRNGKeyArray, grid: Gri
     truth, lacking, hidden = trial(parts, missing)
     lacking |= hidden
     tried = all_fills(*_first_fills(xp.where(lacking, 0, truth), lacking, None), lacking, None)
-    global LOG; LOG = fills, (tried - truth[None], hidden), unit, means
     blend = product(weigh(tried - truth[None], hidden, _PRIORS), fills.reshape(len(fills), -1)).reshape(parts.shape)
     return as_given(unit * (means + blend))
 
@@ -188,7 +187,7 @@ def _first_fills(parts: Float[Array, "*size channels"], missing: Array, label: s
     def fit(estimate: Array, *_: Array) -> Array:
         return xp.where(missing, 0, smooth - estimate)
 
-    return smooth, alternate(fit, smooth, _FIRST_LEVEL * level, _LAST_LEVEL * level, _ROUNDS, missing.any(-1), label)
+    return smooth, alternate(fit, smooth, _FIRST_LEVEL * level, _LAST_LEVEL * level, _ROUNDS, label, missing.any(-1))
 
 
 def _agreed(first: Float[Array, "*size channels"], second: Array) -> Array:

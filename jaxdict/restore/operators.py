@@ -32,7 +32,9 @@ def output_of(operator: Operator, shape: Shape, dtype: np.dtype) -> jax.ShapeDty
         # A new function, because JAX remembers what an old one gave, whatever has changed in its closure since.
         output = jax.eval_shape(lambda signal: operator(signal), jax.ShapeDtypeStruct(shape, dtype))
     except jax.errors.JAXTypeError as error:
-        raise ValueError("operator must be a JAX function, written with jax.numpy in place of NumPy or SciPy") from error
+        raise ValueError(
+            "operator must be a JAX function, written with jax.numpy in place of NumPy or SciPy"
+        ) from error
     except (TypeError, ValueError, IndexError) as error:
         raise ValueError(f"operator cannot take a {dtype} array of shape {shape}: {error}") from error
     if not isinstance(output, jax.ShapeDtypeStruct) or not jnp.issubdtype(output.dtype, jnp.inexact):
@@ -44,13 +46,14 @@ def require_linear(operator: Operator, shape: Shape, dtype: np.dtype) -> Array:
     """Tries it on random signals. If it holds traced values, no error can be raised, and the verdict is returned."""
     rng = np.random.default_rng(0)
     draws = (rng.standard_normal((*shape, 2), np.float32) for _ in range(2))
-    first, second = (as_complex(draw)[..., 0] if dtype.kind == "c" else draw[..., 0] for draw in draws)
+    first, second = (draw[..., 0] + 1j * draw[..., 1] if dtype.kind == "c" else draw[..., 0] for draw in draws)
     with jax.ensure_compile_time_eval():
         signals = first, second, first - 3 * second
         outputs = [operator(jnp.asarray(signal, dtype)) for signal in signals]
         zero = operator(jnp.zeros(shape, dtype))
     visible = all(map(is_visible, outputs))
-    a, b, combined, zero = map(np.asarray if visible else jnp.asarray, (*outputs, zero))
+    xp = np if visible else jnp
+    a, b, combined, zero = map(xp.asarray, (*outputs, zero))
     with np.errstate(all="ignore"):
         size = abs(combined).max()
         is_linear = (abs(a - 3 * b - combined).max() <= _LINEAR_WITHIN * size) & (zero == 0).all()

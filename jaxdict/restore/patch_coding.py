@@ -71,12 +71,13 @@ def code_patches(
     atoms: Array,
     grid: Grid,
     label: str | None,
+    sparsity: int | None = None,
 ) -> Float[Array, "*size channels"]:
     """Codes each patch down to the level of its noise, and averages them, the sparser ones counting for more."""
     features = atoms.shape[1]
-    if not _keeps_means(grid):
+    if not _removes_means(grid):
         atoms = namespace(atoms).concatenate([atoms, constant_atoms(grid).astype(atoms.dtype)])
-    coder = OMP(features, features**0.5 + _CODING_MARGIN, order_recursive=True)
+    coder = OMP(min(sparsity or features, features), features**0.5 + _CODING_MARGIN, order_recursive=True)
     is_map = variance.shape == signal.shape
     settings = (coder, atoms, None if is_map else variance.reshape(1, -1))
     blended, weights = blend_patches(_estimate, settings, grid, signal, *[variance] * is_map, progress=label)
@@ -88,9 +89,14 @@ def _estimate(
 ) -> tuple[Array, Array]:
     means = _means(patches, tile)
     levels = _levels(variances[0] if everywhere is None else everywhere)
-    codes = encode(coder, atoms, (patches - means) / levels)
+    scaled = (patches - means) / levels
+    codes = encode(coder, atoms, scaled)
+    residuals = scaled - codes.decode(atoms)
+    # A patch that ran out of atoms keeps the share of its residual that is more than noise.
+    allowed = (atoms.shape[1] ** 0.5 + _CODING_MARGIN) ** 2
+    noise = residuals * allowed / jnp.maximum((residuals**2).sum(1, keepdims=True), allowed)
     weights = jnp.where(codes.status < Status.NON_FINITE, 1 / (1 + codes.nonzeros()), 0)
-    return means + levels * codes.decode(atoms), weights.astype(patches.dtype)[:, None]
+    return patches - levels * noise, weights.astype(patches.dtype)[:, None]
 
 
 def _levels(variances: Float[Array, "n entries"]) -> Float[Array, "n 1"]:
@@ -99,9 +105,9 @@ def _levels(variances: Float[Array, "n entries"]) -> Float[Array, "n 1"]:
 
 
 def _means(patches: Array, grid: Grid) -> Array:
-    return channel_means(patches, grid.channels) if _keeps_means(grid) else namespace(patches).zeros_like(patches)
+    return channel_means(patches, grid.channels) if _removes_means(grid) else namespace(patches).zeros_like(patches)
 
 
-def _keeps_means(grid: Grid) -> bool:
+def _removes_means(grid: Grid) -> bool:
     """The means of a small patch with many channels hold much of its noise, so they are coded with the rest."""
     return grid.channels == 1 or math.prod(grid.patch_shape) >= _MIN_AVERAGED * grid.channels

@@ -101,7 +101,7 @@ def channel_means(patches: Inexact[Array, "n features"], channels: int) -> Inexa
     """Each channel's mean, in the shape of the patches."""
     planes = patches.reshape(len(patches), -1, channels)
     if namespace(patches) is np:  # NumPy is slow over a short last axis.
-        return np.tile(np.einsum("npc->nc", planes) / planes.shape[1], planes.shape[1])
+        return np.tile(np.einsum("npc->nc", planes) / planes.shape[1], planes.shape[1])  # type: ignore[return-value]
     return jnp.broadcast_to(planes.mean(1, keepdims=True), planes.shape).reshape(patches.shape)
 
 

@@ -14,7 +14,7 @@ _FAR = 0.5  # A bin whose logarithm is this far off the line is textured or clip
 def flattest_by_brightness(
     means: Float[Array, "channels blocks"], texture: Float[Array, "channels blocks"], usable: Array
 ) -> Bool[Array, "channels bins blocks"]:
-    """A quarter of each bin. Bins are cut between equal counts and equal widths, so that rare bright blocks get some."""
+    """A quarter of each bin. Bins lie between equal counts and equal widths, so rare bright blocks get some."""
     xp = namespace(means)
     count = means.shape[1]
     spread = means - means.min(1, keepdims=True)

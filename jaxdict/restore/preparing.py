@@ -1,14 +1,12 @@
 """Brings a caller's signal, and what the caller says of its noise, to the form that the denoiser takes."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from .._core.checks import Data, as_array, as_weights, is_visible, working_dtype
+from .._core.checks import Data, as_weights, is_visible, working_dtype
 from .._runtime.host import namespace, to_host
 from .arrays import along, product
 from .correlated_noise import AREAS, LAGS
@@ -141,7 +139,6 @@ class Prepared:
 
     def _has_noise(self, levels: Array) -> Float[Array, " 4"]:
         """0 for the last of four channels if it is alpha, which is mostly smooth whatever the level that was given."""
-        xp = namespace(self._centred, levels)
         axis = int(np.argmax(self._layout.size))
         last = self._centred[..., 3]
         steps = along(last, axis, 1, None) - along(last, axis, 0, -1)

@@ -86,18 +86,20 @@ def reconstruct(
     begin = jax.jit(functools.partial(_begin, layout, signal_dtype))
     fit = jax.jit(functools.partial(_fit))
     linear = linearised(operator, layout, signal_dtype)
-    problem, damping, unit, *start = finished(begin(linear, cast(observed, output_dtype), levels, key), observed)
+    problem, damping, *rest = finished(begin(linear, cast(observed, output_dtype), levels, key), observed)
+    unit, start, first_level, last_level = to_host(rest)
     label = "reconstructing" if progress else None
-    parts = alternate(lambda *now: to_host(fit(problem, damping, *now)), *to_host(start), steps, label=label)
-    parts = parts * to_host(unit)
-    parts = namespace(parts, is_linear).where(is_linear, parts, np.nan)
+    parts = alternate(lambda *now: to_host(fit(problem, damping, *now)), start, first_level, last_level, steps, label)
+    parts = namespace(parts, is_linear).where(is_linear, parts * unit, np.nan)
     result = layout.restore(as_complex(parts) if signal_dtype.kind == "c" else parts)
     return to_device(result, like=observed) if isinstance(result, np.ndarray) else result
 
 
 def _checked_levels(noise_std: Data, shape: Shape) -> Array:
     if noise_std is None:
-        raise ValueError("noise_std must be given; if the measurements are a picture, try float(jd.estimate_noise(...))")
+        raise ValueError(
+            "noise_std must be given; if the measurements are a picture, try float(jd.estimate_noise(...))"
+        )
     levels = as_weights("noise_std", noise_std)
     if levels.ndim > len(shape) or any(a not in (1, b) for a, b in zip(levels.shape[::-1], shape[::-1], strict=False)):
         raise ValueError(f"noise_std must be a number, or broadcast to the measurements {shape}, got {levels.shape}")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import Any
 
 import numpy as np
 
@@ -46,6 +47,6 @@ def searches(axes: int) -> tuple[Search, ...]:
     return _SEARCHES.get(axes) or (Search((3,) * axes, (2,) * axes, (2 if axes == 4 else 1,) * axes, 32),) * 3
 
 
-def flat_offsets(box: Shape, shape: Shape) -> np.ndarray:
+def flat_offsets(box: Shape, shape: Shape) -> Any:
     """From the corner of a box to each of its entries, in a flattened array of `shape`."""
     return np.ravel_multi_index(tuple(np.indices(box)), shape).ravel().astype(np.int32)

@@ -65,7 +65,13 @@ def _conjugate_gradients(operator: LinearMap, right: Array, holes: list[Array]) 
         residual = residual - length * image
         preconditioned = _precondition(residual, holes)
         new_size = (residual * preconditioned).sum()
-        return count + 1, solution + length * direction, residual, preconditioned + new_size / size * direction, new_size
+        return (
+            count + 1,
+            solution + length * direction,
+            residual,
+            preconditioned + new_size / size * direction,
+            new_size,
+        )
 
     def unfinished(state: tuple) -> Array:
         return (state[0] < _MAX_STEPS) & (state[-1] > _TOLERANCE**2 * first_size + 1e-30)

@@ -35,8 +35,8 @@ def alternate(
     first_level: Float[Array, ""],
     last_level: Float[Array, ""],
     rounds: int,
+    label: str | None,
     wanted: Bool[Array, "*size"] | None = None,
-    label: str | None = None,
 ) -> Float[Array, "*size channels"]:
     """The passes take the error for white noise, at a level that falls geometrically. A round has three of them."""
     xp = namespace(start, first_level, last_level, wanted)
@@ -67,7 +67,7 @@ def alternate(
                 bar.update()
     else:
 
-        def scanned(state: _State, step: tuple[Array, Array]) -> tuple[_State, None]:
+        def scanned(state: _State, step: tuple) -> tuple[_State, None]:
             if label is not None:
                 report(label, step[0], rounds)
             return jax.checkpoint(one_round)(state, step[1]), None

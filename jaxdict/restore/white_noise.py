@@ -11,6 +11,7 @@ from .search import searches
 
 _NOISE_LEFT = (1, 0.5, 0.25, 0)  # Before each pass, and after the last (Herbreteau and Kervrann 2023).
 _CAUTION = (1, 1.4, 1.4)  # A later pass meets the errors of the earlier ones too.
+_SPARSITY = 16  # Under faint noise, more atoms would take most of the time and gain nothing.
 _MIN_HALVED = 16
 _COARSE_SHARE = 0.7
 
@@ -20,22 +21,22 @@ def remove_white_noise(
     variance: Float[Array, "*#size channels"],
     atoms: Array,
     grid: Grid,
-    progress: bool,
+    label: str | None,
 ) -> Float[Array, "*size channels"]:
     """A picture is also denoised at half its size, which shows the blotches that are wider than a patch."""
-    fine = _at_one_scale(noisy, variance, atoms, grid, "denoising" if progress else None)
+    fine = _at_one_scale(noisy, variance, atoms, grid, label)
     size = noisy.shape[:-1]
     if len(size) != 2 or min(size) < 2 * max(_MIN_HALVED, *grid.patch_shape[:2]):
         return fine
     halved = halve(noisy, 2)
     variance = halve(variance, 2) if variance.shape == noisy.shape else variance
-    coarse = _at_one_scale(2 * halved, variance, atoms, grid.over(halved.shape), "at half size" if progress else None) / 2
+    coarse = _at_one_scale(2 * halved, variance, atoms, grid.over(halved.shape), label and "at half size") / 2
     return fine + _COARSE_SHARE * double(blur(coarse - halve(fine, 2), 2), size)
 
 
 def _at_one_scale(noisy: Array, variance: Array, atoms: Array, grid: Grid, label: str | None) -> Array:
     axes = noisy.ndim - 1
-    coded = code_patches(noisy, variance, atoms, grid, label)
+    coded = code_patches(noisy, variance, atoms, grid, label, _SPARSITY)
     estimate = coded
     current = noisy
     for number, search in enumerate(searches(axes)):
