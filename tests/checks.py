@@ -12,6 +12,8 @@ import optax
 import references
 
 import jaxdict as jd
+from jaxdict.restore.groups import filter_groups
+from jaxdict.restore.search import Search
 
 
 def normal(seed, *shape):
@@ -120,6 +122,21 @@ def _inpaint():
     return _distance(jd.inpaint(clean * mask, mask, key=KEY, steps=2, stride=2), clean)
 
 
+def _groups():
+    guide = _waves(20)[..., None].astype(np.float32) + 0.1 * normal(8, 20, 20, 1)
+    signals = guide + 0.2 * normal(9, 20, 20, 1), np.full_like(guide, 0.04), guide
+    expected = references.group_pass(*signals, (4, 4), [range(0, 17, 4)] * 2, 5, 16)
+    return _distance(filter_groups(Search((4, 4), (4, 4), (5, 5), 16), *signals), expected)
+
+
+def _reconstruct():
+    def blur(x):
+        return (x + jax.numpy.roll(x, 1, 0)) / 2
+
+    clean = _waves(48).astype(np.float32)
+    return _distance(jd.reconstruct(blur(clean) + 0.05 * normal(6, 48, 48), blur, (48, 48), 0.05, key=KEY), clean)
+
+
 def _recover():
     sensing = normal(8, 16, 24)
     expected = [references.omp(D @ sensing.T, sensing @ x, 4) @ D for x in X[:COMPARED]]
@@ -145,8 +162,10 @@ CHECKS = {
     "BlockDescent": (lambda: _rule(jd.BlockDescent(), lambda D, Z: references.block_sweep(D, Z.T @ Z, Z.T @ X)), 1e-4),
     "Gradient": (lambda: _rule(jd.Gradient(optax.sgd(9.0)), _gradient_step), 1e-4),
     "denoise": (_denoise, 1e-4),
+    "groups of patches": (_groups, 1e-4),
     "recover": (_recover, 1e-4),
-    # These two learn from random patches, so they are set against the clean picture.
+    # These depend on random draws, so they are set against the clean picture.
     "denoise, with learning": (_denoise_with_learning, 0.08),
     "inpaint": (_inpaint, 0.03),
+    "reconstruct": (_reconstruct, 0.03),
 }

@@ -1,5 +1,7 @@
 """The methods as their formulas state them, in slow float64 NumPy."""
 
+import itertools
+
 import numpy as np
 from scipy.optimize import brentq, linprog, nnls
 
@@ -131,3 +133,28 @@ def basis_pursuit(D, x, max_residual, positive=False):
 
     top = np.log(np.abs(D @ x).max())
     return None if excess(top - 40) > 0 else lasso(D, x, np.exp(brentq(excess, top - 40, top)), 0, positive)
+
+
+def group_pass(noisy, variance, guide, patch, starts, radius, size):
+    """For pictures with their channels last. Each reference's `size` nearest patches are estimated from one another."""
+    noisy, variance, guide = widen(noisy, variance, guide)
+    sums, weights = np.zeros((2, *noisy.shape))
+
+    def at(corner):
+        return tuple(slice(start, start + side) for start, side in zip(corner, patch, strict=True))
+
+    for reference in itertools.product(*starts):
+        limits = zip(reference, noisy.shape, patch, strict=False)
+        near = (range(max(start - radius, 0), min(start + radius, length - side) + 1) for start, length, side in limits)
+        members = sorted(itertools.product(*near), key=lambda c: np.sum((guide[at(c)] - guide[at(reference)]) ** 2))
+        for channel in range(noisy.shape[-1]):
+            windows = [(*at(corner), channel) for corner in members[:size]]
+            G, Y, V = (np.stack([array[window].ravel() for window in windows]) for array in (guide, noisy, variance))
+            # Least squares with rows that sum to 1, by a Lagrange multiplier.
+            ones = np.ones((size, 1))
+            system = np.block([[G @ G.T + np.diag(V.sum(1)), ones], [ones.T, 0]])
+            combinations = np.linalg.solve(system, np.vstack([G @ G.T, ones.T]))[:size].T
+            for window, row in zip(windows, combinations, strict=True):
+                sums[window] += (row @ Y).reshape(patch) / (row @ row)
+                weights[window] += 1 / (row @ row)
+    return sums / weights

@@ -79,6 +79,8 @@ OTHERS = {
     "gradient": learned(jd.Gradient(optax.adam(0.1))),
     "multi-view": classified_by_views,
     "denoise": lambda D, X: jd.denoise(X, 0.1, key=KEY),
+    "denoise, with no level": lambda D, X: jd.denoise(jnp.tile(X[..., None], (2, 3, 2)), key=KEY),
+    "reconstruct": lambda D, X: jd.reconstruct(X, lambda x: x + jnp.roll(x, 1, 0), X.shape, 0.1, key=KEY),
     "inpaint": lambda D, X: jd.inpaint(X, MASK, key=KEY),
     "metrics": measured,
 }

@@ -1,7 +1,8 @@
 import jax
 import numpy as np
 import pytest
-from helpers import KEY, close, normal, quick
+from helpers import KEY, close, normal, quick, slow
+from scipy.ndimage import gaussian_filter, median_filter
 from skimage import data
 
 import jaxdict as jd
@@ -23,10 +24,32 @@ def gain(clean, noisy, restored):
     return jd.metrics.psnr(clean, restored, 255) - jd.metrics.psnr(clean, noisy, 255)
 
 
-def test_learning_beats_the_cosine_atoms():
-    learned = jd.denoise(NOISY, 25, key=KEY)
-    assert gain(IMAGE, NOISY, learned) > gain(IMAGE, NOISY, jd.denoise(NOISY, 25, dictionary=DCT)) + 0.2 > 7
-    assert np.array_equal(jd.denoise(NOISY, 25, dictionary=jd.denoising_dictionary(NOISY, 25, key=KEY)), learned)
+def test_learning_beats_the_cosine_atoms_and_groups_beat_both():
+    cosines, learned = (jd.denoise(NOISY, 25, groups=False, **given) for given in ({"dictionary": DCT}, {"key": KEY}))
+    grouped = jd.denoise(NOISY, 25, key=KEY)
+    assert gain(IMAGE, NOISY, learned) > gain(IMAGE, NOISY, cosines) + 0.2 > 7
+    assert gain(IMAGE, NOISY, grouped) > gain(IMAGE, NOISY, learned) + 0.2
+    assert np.array_equal(jd.denoise(NOISY, 25, dictionary=jd.denoising_dictionary(NOISY, 25, key=KEY)), grouped)
+
+
+@pytest.mark.optimised
+@pytest.mark.parametrize(("width", "most"), [(8, 15), slow(32, 3)])
+def test_a_smooth_field_gets_no_false_spots(width, most):
+    field = gaussian_filter(normal(0, 256, 256), width)
+    restored = np.asarray(jd.denoise(2 * field / field.std() + normal(1, 256, 256), 1, key=KEY))
+    assert np.sum(abs(restored - median_filter(restored, 3)) > 0.3) <= most
+
+
+@pytest.mark.parametrize("noise_std", [1, None])
+def test_digits_that_float32_would_lose(noise_std):
+    noisy = 1e8 + normal(0, 32, 32, dtype=float)
+    with pytest.raises(ValueError, match="jax_enable_x64"):
+        jd.denoise(noisy, noise_std, key=KEY)
+
+
+@pytest.mark.slow
+def test_those_digits_are_kept_with_64_bits(x64):
+    assert np.std(np.asarray(jd.denoise(1e8 + normal(0, 32, 32, dtype=float), 1, key=KEY, steps=0)) - 1e8) < 0.3
 
 
 def test_paths_agree(kernels):

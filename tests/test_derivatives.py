@@ -169,6 +169,23 @@ def test_through_recover_patches_and_denoise():
 
 
 @pytest.mark.slow
+@pytest.mark.optimised
+def test_through_groups_in_colour_and_the_level():
+    D, X = normal(0, 20, 27, dtype=float), normal(1, 12, 13, 3, dtype=float).cumsum(0)
+    check(lambda D, X, std: jd.denoise(X, std, dictionary=D), D, X, np.array([0.5, 0.6, 0.7]), order=1)
+
+
+@pytest.mark.slow
+@pytest.mark.optimised
+def test_through_reconstruct():
+    def restored(measurements, weight, std):
+        return jd.reconstruct(measurements, lambda x: x + weight * jnp.roll(x, 1, 0), (12, 13), std, key=KEY, steps=1)
+
+    # Its conjugate gradients stop at 1e-3, and are differentiated as if they had not.
+    check(restored, normal(1, 12, 13, dtype=float).cumsum(0), 0.6, 0.5, order=1, tolerance=1e-2)
+
+
+@pytest.mark.slow
 def test_through_fddl():
     X, labels = labelled(0, 6, (8, 6))
     start = jd.FDDL(2, 2).init(KEY, X.astype(float), labels)

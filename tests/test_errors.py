@@ -17,6 +17,10 @@ LEARNER = jd.Alternating(OMP, jd.MOD())
 STATE = LEARNER.init(D)
 
 
+def reconstruct(operator, measurements=IMAGE, noise_std=1, **options):
+    return jd.reconstruct(measurements, operator, (16, 16), noise_std, key=KEY, **options)
+
+
 def fit(X=X, state=STATE, **options):
     return jd.fit(LEARNER, state, X, **{"key": KEY, "steps": 1} | options)
 
@@ -105,6 +109,25 @@ CASES = {
     "noisy must have 1 to 3": lambda: jd.denoise(np.ones((8,) * 4), 1, key=KEY),
     "key must be.*got None": lambda: jd.denoise(IMAGE, 1),
     "dictionary must have 64 features": lambda: jd.denoise(IMAGE, 1, dictionary=np.eye(10)),
+    "channel_axis must be": lambda: jd.denoise(IMAGE, 1, key=KEY, channel_axis=2),
+    "pass channel_axis if one axis holds channels": lambda: jd.estimate_noise(np.ones((8,) * 4)),
+    "noise_std must be a number, one for each": lambda: jd.denoise(IMAGE, np.ones(3), key=KEY),
+    "noise_std was estimated for 1": lambda: jd.denoise(np.ones((9, 9, 3)), jd.estimate_noise(IMAGE), key=KEY),
+    "damaged has more digits": lambda: jd.inpaint(1e8 + np.eye(16), IMAGE, key=KEY),
+    "operator must be a function": lambda: reconstruct(IMAGE),
+    "operator must be a JAX function": lambda: reconstruct(np.fft.fft2),
+    r"operator cannot take a float32 array of shape \(16, 16\)": lambda: reconstruct(lambda x: x @ D),
+    r"shape that operator gives.*which is \(8, 16\)": lambda: reconstruct(lambda x: x[::2]),
+    "return one floating-point array": lambda: reconstruct(lambda x: (x, x)),
+    "operator must be linear, but operator": lambda: reconstruct(lambda x: x.clip(0, 255)),
+    "operator must be linear, but does not give 0": lambda: reconstruct(lambda x: x + 1),
+    "operator must be linear and finite": lambda: reconstruct(jax.numpy.log),
+    "it measures nothing": lambda: reconstruct(lambda x: 0 * x),
+    "operator gives real values": lambda: reconstruct(abs, 1j * IMAGE),
+    "measurements must be finite": lambda: reconstruct(lambda x: x, np.nan * IMAGE),
+    "noise_std must be given": lambda: reconstruct(lambda x: x, noise_std=None),
+    "noise_std must be a number, or broadcast": lambda: reconstruct(lambda x: x, noise_std=np.ones(3)),
+    "dtype must be float or complex": lambda: reconstruct(lambda x: x, dtype=int),
     "reference and estimate must have one": lambda: jd.metrics.psnr(X, X[0], 1),
 }
 

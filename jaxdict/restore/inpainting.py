@@ -138,7 +138,7 @@ def _near_holes(mask: Bool[Array, "*size channels"], grid: Grid) -> tuple:
     kept = []
     for axis, (radius, side) in enumerate(zip(search.radius, search.patch, strict=True)):
         reach = radius + max(side, grid.patch_shape[axis])
-        holes = np.flatnonzero(~np.moveaxis(mask, axis, 0).reshape(mask.shape[axis], -1).all(1))
+        holes = np.flatnonzero(~mask.swapaxes(axis, 0).reshape(mask.shape[axis], -1).all(1))
         places = np.arange(mask.shape[axis])
         kept.append(np.searchsorted(holes, places - reach) < np.searchsorted(holes, places + reach, "right"))
     return np.ix_(*kept)
