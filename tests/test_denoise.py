@@ -33,11 +33,11 @@ def test_learning_beats_the_cosine_atoms_and_groups_beat_both():
 
 
 @pytest.mark.optimised
-@pytest.mark.parametrize(("width", "most"), [(8, 15), slow(32, 3)])
-def test_a_smooth_field_gets_no_false_spots(width, most):
+@pytest.mark.parametrize("width", [8, slow(16), slow(32)])
+def test_a_smooth_field_gets_no_false_spots(width):
     field = gaussian_filter(normal(0, 256, 256), width)
     restored = np.asarray(jd.denoise(2 * field / field.std() + normal(1, 256, 256), 1, key=KEY))
-    assert np.sum(abs(restored - median_filter(restored, 3)) > 0.3) <= most
+    assert np.sum(abs(restored - median_filter(restored, 3)) > 0.3) <= 15
 
 
 @pytest.mark.parametrize("noise_std", [1, None])

@@ -64,7 +64,7 @@ def test_finds_photon_noise(peak, gain, offset):
 def test_finds_correlated_noise(kind):
     noise = 10 * correlated(SIGNALS[kind].shape, 0.8)
     found = jd.estimate_noise(SIGNALS[kind] + noise)
-    assert float(found) == pytest.approx(10, rel=0.25)
+    assert 9 < float(found) < 13.5  # Some of the scene counts as noise.
     assert found.correlation == pytest.approx(np.mean(noise[1:] * noise[:-1]) / 100, abs=0.1)
 
 

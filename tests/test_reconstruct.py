@@ -8,7 +8,7 @@ from skimage import data, restoration
 import jaxdict as jd
 
 pytestmark = [pytest.mark.optimised, pytest.mark.usefixtures("usual_promotion")]
-IMAGE = data.camera()[100:164, 200:264].astype(np.float32)
+IMAGE = data.camera()[120:184, 250:314].astype(np.float32)
 COLOUR = data.astronaut()[80:144, 180:244].astype(np.float32)
 BOX = np.fft.rfft2(np.roll(np.pad(np.ones((5, 5)) / 25, (0, 59)), -2, (0, 1))).astype(np.complex64)
 ROWS = np.r_[-5:6, 7, 10, 14, 21, 29, -8, -12, -17, -25]

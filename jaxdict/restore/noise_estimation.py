@@ -1,5 +1,6 @@
 """Finds the noise in a signal: how it follows brightness, its level in each channel, and its spectrum."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -35,6 +36,7 @@ class _Bands:
         self.is_sound = len(size) == 1
         radii = frequencies(self.block) / max(frequencies(self.block).max(), 1e-6)
         self.high = radii >= (0.25 if self.is_sound else 0.7)
+        self.highest = radii > np.median(radii[self.high]) if self.high.any() else self.high
         self.upper = ~self.high & (radii >= 0.5)
         self.texture = np.where(self.high, 0, 1 / (radii + 0.05))
 
@@ -43,11 +45,12 @@ class _Bands:
         xp = namespace(powers)
         # A sound's high coefficients may hold tones, or may have been filtered out.
         level = xp.median(powers[..., self.high], -1) if self.is_sound else powers[..., self.high].mean(-1)
-        if not self.upper.any():
+        if not (self.upper.any() and self.highest.any()):
             return level, xp.zeros_like(level)
-        # Texture falls with frequency, and white noise does not.
+        # Texture falls with frequency, up to the highest, and white noise does not.
         excess = xp.median(powers[..., self.upper], -1) / (level + 1e-20) - 1.05
-        texture = xp.clip(0.4 * excess, 0, 0.75)
+        slope = powers[..., self.high & ~self.highest].mean(-1) / (powers[..., self.highest].mean(-1) + 1e-20) - 1
+        texture = xp.clip(xp.minimum(0.4 * excess, 0.5 * slope), 0, 0.75)
         return level * (1 - texture), texture
 
 
@@ -65,9 +68,9 @@ def find_noise(signal: Float[Array, "*size channels"], may_follow_signal: bool) 
     usable = unclipped(blocks)
     variance, gain = _follow_brightness(blocks, usable, bands)
     std = xp.sqrt(variance)
-    gain = gain * may_follow_signal
+    gain = gain if may_follow_signal else xp.zeros_like(gain)
     blocks, usable = evened(blocks, usable, gain, std)
-    axes, white = _white_noise(transform(blocks, bands.block), in_every_channel(usable), bands)
+    axes, white = _white_noise(transform(blocks, bands.block), in_every_channel(usable), bands, math.prod(size))
     spectrum = xp.broadcast_to(white, (RINGS, channels))
     if channels <= FEW_CHANNELS and can_measure(tuple(size)):
         trust, shaped_axes, shaped = find_spectrum(signal, gain, std)
@@ -94,7 +97,7 @@ def _follow_brightness(blocks: Array, usable: Array, bands: _Bands) -> tuple[Arr
 
 
 def _white_noise(
-    coefficients: Float[Array, "channels blocks entries"], usable: Array, bands: _Bands
+    coefficients: Float[Array, "channels blocks entries"], usable: Array, bands: _Bands, entries: int
 ) -> tuple[Float[Array, "channels sources"], Float[Array, " sources"]]:
     """Orthonormal axes along which the noise is independent, and its variance along each."""
     xp = namespace(coefficients)
@@ -104,7 +107,10 @@ def _white_noise(
     flat = flattest(texture, usable, 0, _FLAT if channels <= FEW_CHANNELS else 1)
     between = covariance(coefficients[..., bands.high], flat)
     if channels > FEW_CHANNELS:
-        samples = (flat > 0).astype(dtype).sum() * float(bands.high.sum())
+        # Blocks that overlap hold no more independent values than the signal does.
+        samples = xp.minimum(
+            (flat > 0).astype(dtype).sum() * float(bands.high.sum()), entries * float(bands.high.mean())
+        )
         own = bands.level(product(flattest(texture, usable, 0, _FLAT), coefficients**2))[0]
         return xp.eye(channels, dtype=dtype), xp.minimum(own * 1.1, _unexplained(between, samples))
     axes = eigenvectors(between)

@@ -39,7 +39,7 @@ class Whitening:
         self._stable = stabilise(centred, *self._line)
         self._white = filtered(product(self._stable, unmix), self._gains)
 
-        self._basis = _basis(self._white)
+        self._basis, self._shares = _basis(self._white)
         self.components = product(self._white, self._basis)
         self.variance = product(live[lift] if relative is None else live[lift] * relative, self._basis**2)
         units = xp.where(noise.std > 0, noise.std, 1)
@@ -49,7 +49,7 @@ class Whitening:
     def restore(self, estimate: Float[Array, "*size components"]) -> Float[Array, "*size channels"]:
         """The centred signal that has these components."""
         xp = namespace(estimate)
-        change = product(estimate - self.components, self._basis.T)
+        change = product(estimate * self._shares - self.components, self._basis.T)
         if estimate.shape != self._white.shape:
             change -= _noise_in(self._white - product(self.components, self._basis.T), self._relative)
         if self._relative is not None:  # An entry that is far surer than its neighbours stays near its own value.
@@ -85,12 +85,20 @@ def _flattening(spectrum: Float[Array, "rings sources"]) -> tuple[Array, Float[A
     return gains, caution * xp.sqrt(peak * product(areas, left**2) / product(areas, left))
 
 
-def _basis(white: Float[Array, "*size channels"]) -> Float[Array, "channels components"]:
-    """If some components must be dropped, they are the least of the whole signal, and not of its fine detail."""
-    if white.shape[-1] <= MAX_COMPONENTS:
-        return principal_axes(white)
-    rows = white.reshape(-1, white.shape[-1])
-    return eigenvectors(product(rows.T, rows))[:, :MAX_COMPONENTS]
+def _basis(white: Float[Array, "*size channels"]) -> tuple[Float[Array, "channels components"], Array | float]:
+    """The axes, and how much of each component's estimate to keep.
+
+    If some components must be dropped, they are the least of the whole signal, and not of its fine detail. Among many
+    channels, noise alone reaches an `edge` well over 1 along some axes (Marchenko and Pastur 1967). Those go too.
+    """
+    channels = white.shape[-1]
+    if channels <= MAX_COMPONENTS:
+        return principal_axes(white), 1.0
+    rows = white.reshape(-1, channels)
+    basis = eigenvectors(product(rows.T, rows))[:, :MAX_COMPONENTS]
+    edge = (1 + (channels / len(rows)) ** 0.5) ** 2
+    excess = (product(rows, basis) ** 2).mean(0) - 1
+    return basis, (excess / (edge - 1) - 1).clip(0, 1)[(None,) * (white.ndim - 1)]
 
 
 def _noise_in(remainder: Float[Array, "*size channels"], relative: Array | None) -> Array:
