@@ -6,7 +6,7 @@ other photographs, with sparse Bayesian coding.
 
 import jax
 import numpy as np
-from common import command_line, read_photograph, save, side_by_side
+from common import command_line, read_picture, save, side_by_side
 from skimage import color, data
 
 import jaxdict as jd
@@ -28,7 +28,7 @@ variances = np.mean(jd.encode(learner.coder, state.dictionary, patches).dense() 
 D = np.vstack([cosines[:1], state.dictionary])
 bayes = jd.SparseBayes(2.0, steps=3, prior_variances=np.r_[(8 * 128) ** 2, variances])
 
-image = read_photograph(None, arguments.small)
+image = read_picture(None, data.camera, arguments.small)
 count = max(round(64 * arguments.rate), 1)
 sensing = np.linalg.qr(np.random.default_rng(0).normal(size=(64, count)))[0].T
 measurements = jd.sense_blocks(image, sensing)

@@ -6,7 +6,7 @@ concentrations are sparse non-negative codes (Vahadane et al. 2016).
 
 import jax
 import numpy as np
-from common import command_line, read_photograph, save, side_by_side
+from common import command_line, read_picture, save, side_by_side
 from skimage import data
 
 import jaxdict as jd
@@ -16,12 +16,12 @@ parser.add_argument("image", nargs="?", help="your own slide; by default one sta
 parser.add_argument("--stains", type=int, default=2, help="how many stains it has (2)")
 arguments = parser.parse_args()
 
-image = data.immunohistochemistry() if arguments.image is None else read_photograph(arguments.image, small=False)
+image = read_picture(arguments.image, data.immunohistochemistry, small=False)
 if image.ndim != 3:
     parser.error("the slide must be a colour picture")
 image = image[::4, ::4] if arguments.small else image
 white = np.percentile(image, 99.5, axis=(0, 1))  # The bare glass.
-density = np.maximum(-np.log(np.maximum(image, 1) / white), 0)
+density = np.maximum(-np.log(np.maximum(image / white, 1 / 255)), 0)
 tissue = density[density.max(-1) > 0.15]
 if len(tissue) < 100:
     parser.error("the slide has no stained tissue, or no bare glass to compare it with")
@@ -42,4 +42,4 @@ panels = {"slide": image}
 for number, (stain, amounts) in enumerate(zip(stains, np.moveaxis(concentrations.dense(), -1, 0), strict=True), 1):
     print(f"stain {number} absorbs red {stain[0]:.2f}, green {stain[1]:.2f}, blue {stain[2]:.2f}")
     panels[f"stain {number}"] = white * np.exp(-np.asarray(amounts)[..., None] * stain)
-save(side_by_side(panels), arguments, "stain_separation.png")
+save(side_by_side(panels, image, scored=False), arguments, "stain_separation.png")

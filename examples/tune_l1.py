@@ -5,12 +5,12 @@ import jax.numpy as jnp
 import matplotlib.pyplot as plt
 import numpy as np
 import optax
-from common import command_line, read_photograph, save
+from common import command_line, photograph, save
 
 import jaxdict as jd
 
 arguments = command_line(__doc__).parse_args()
-clean = jd.patches.extract(read_photograph(None, arguments.small), (8, 8), stride=8).reshape(-1, 64)
+clean = jd.patches.extract(photograph(arguments.small), (8, 8), stride=8).reshape(-1, 64)
 clean -= clean.mean(1, keepdims=True)
 noisy = clean + np.random.default_rng(0).normal(0, 25, clean.shape)
 D = jd.dct_dictionary((8, 8), 256)

@@ -12,7 +12,7 @@ from pathlib import Path
 import jax
 import matplotlib.pyplot as plt
 import numpy as np
-from common import command_line, read_photograph, save
+from common import command_line, photograph, save
 from jax.sharding import NamedSharding, PartitionSpec
 
 import jaxdict as jd
@@ -57,7 +57,7 @@ def run_workers(folder):
 
 if __name__ == "__main__":
     arguments = command_line(__doc__).parse_args()
-    patches = jd.patches.extract(read_photograph(None, arguments.small), (8, 8), stride=2).reshape(-1, 64)
+    patches = jd.patches.extract(photograph(arguments.small), (8, 8), stride=2).reshape(-1, 64)
     patches = (patches - patches.mean(1, keepdims=True))[: len(patches) // 16 * 16]
     alone = learn(patches)
 

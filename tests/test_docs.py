@@ -14,7 +14,6 @@ import numpy as np
 import optax
 import pytest
 from helpers import ROOT, quick, run_python
-from skimage import data
 
 import jaxdict as jd
 
@@ -25,9 +24,11 @@ GLOBALS = {"jax": jax, "jd": jd, "jnp": jnp, "np": np, "optax": optax, "tempfile
 CLAIMS = {
     "audio_atoms": (r"relative error ([\d.]+)", lambda cosines, learned: learned < 0.8 * cosines),
     "compressed_sensing": (r"([\d.]+) dB", lambda cosines, learned: learned > cosines + 2),
+    "deblur": (r"([\d.]+) dB", lambda blurred, deblurred: deblurred > blurred + 4),
     "denoise": (r"([\d.]+) dB", lambda noisy, denoised: denoised > noisy + 6),
     "inpaint": (r"([\d.]+) dB", lambda damaged, filled: filled > 24 > damaged + 10),
     "mixed_rates": (r": +([01]\.\d+)", lambda *accuracies: len(accuracies) == 3 and min(accuracies) > 0.65),
+    "mri": (r"([\d.]+) dB", lambda zero_filled, reconstructed: reconstructed > zero_filled + 6),
     "stain_separation": (
         r"(?:error|red|blue) ([\d.]+)",
         lambda error, r1, b1, r2, b2: error < 0.1 and r1 > b1 and b2 > r2,
@@ -73,13 +74,6 @@ def test_example(example, tmp_path):
     assert holds(*map(float, re.findall(pattern, output))), output
     written = re.findall(r"wrote (.*)", output)
     assert written and all(min(iio.imread(picture).shape[:2]) >= 64 for picture in written)
-
-
-def test_denoise_example_takes_your_own_picture(tmp_path):
-    iio.imwrite(tmp_path / "mine.png", np.dstack([data.astronaut()[:48, :40], np.full((48, 40), 255, np.uint8)]))
-    output = run_python(ROOT / "examples/denoise.py", "mine.png", cwd=tmp_path)
-    noisy, denoised = map(float, re.findall(r"([\d.]+) dB", output))
-    assert denoised > noisy + 5 and iio.imread(tmp_path / "output/denoised.png").shape == (48, 40, 3)
 
 
 def test_public_functions_and_classes_are_documented():

@@ -53,6 +53,17 @@ def test_atoms_are_flattened_in_the_order_of_the_signal():
     close(denoise(first, dictionary=moved), denoise(first))
 
 
+def test_atoms_are_in_the_units_of_the_channels():
+    """Every patch is a multiple of the one atom, so that atom removes nearly all of the noise."""
+    colour = np.array([200, 40, -10])
+    clean = (-1) ** np.indices((64, 70)).sum(0)[..., None] * colour + np.array([0, 900, 0])
+    atom = (clean[:6, :6] - clean.mean((0, 1))).reshape(1, -1)
+    noisy = clean + 5 * normal(0, *clean.shape)
+    assert np.std(denoise(noisy, 5, dictionary=atom, groups=False) - clean) < 1.3
+    learned = jd.denoising_dictionary(noisy, 5, key=KEY, steps=3)
+    assert abs(np.dot(learned, atom[0])).max() > 0.999 * np.linalg.norm(atom)
+
+
 @pytest.mark.slow
 def test_no_channel_axis_makes_a_thin_volume():
     assert jd.denoising_dictionary(NOISY, 20, key=KEY, steps=0, channel_axis=None).shape[1] == 4 * 6 * 3

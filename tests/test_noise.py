@@ -60,11 +60,11 @@ def test_finds_photon_noise(peak, gain, offset):
     assert noise.std == pytest.approx(gain * rates.mean() ** 0.5, rel=0.1)
 
 
-@pytest.mark.parametrize("kind", ["grey", "colour"])
-def test_finds_correlated_noise(kind):
-    noise = 10 * correlated(SIGNALS[kind].shape, 0.8)
-    found = jd.estimate_noise(SIGNALS[kind] + noise)
-    assert 9 < float(found) < 13.5  # Some of the scene counts as noise.
+@pytest.mark.parametrize("photograph", [data.camera, data.coffee])
+def test_finds_correlated_noise(photograph):
+    noise = 10 * correlated(photograph().shape, 0.8)
+    found = jd.estimate_noise(photograph() + noise)
+    assert float(found) == pytest.approx(10, rel=0.25)
     assert found.correlation == pytest.approx(np.mean(noise[1:] * noise[:-1]) / 100, abs=0.1)
 
 
@@ -134,7 +134,7 @@ def test_jit_and_vmap_find_the_same():
     for number, noisy in enumerate(stack):
         alone = jd.estimate_noise(noisy)
         for name in ("std", "gain", "correlation"):
-            assert getattr(together, name)[number] == pytest.approx(getattr(alone, name), rel=0.02, abs=1e-4)
+            assert getattr(together, name)[number] == pytest.approx(float(getattr(alone, name)), rel=0.02, abs=1e-4)
     atoms = jd.dct_dictionary((8, 8), 64)
     restored = jax.jit(jax.vmap(lambda noisy: jd.denoise(noisy, dictionary=atoms)))(stack)
     assert all(psnr(jd.denoise(x, dictionary=atoms), found) > 50 for x, found in zip(stack, restored, strict=True))

@@ -76,7 +76,7 @@ def _textures(energies: Float[Array, "blocks entries"], usable: Array) -> list[F
     halves = [half.astype(energies.dtype) for half in (_IS_ODD, ~_IS_ODD)]
     prior = (1 / (2 * _SIDE * _FREQUENCIES + 1)).astype(energies.dtype)
     flat = [flattest(product(energies, prior**2 * half), usable, 0, _FLATTEST) for half in halves]
-    floor = _rings(_mean(energies[None], flat))[0][_RING_OF]
+    floor = _rings(_mean(energies[None], flat))[0][_RING_OF.astype(np.int32)]
     # Now a coefficient counts by how far the signal stands out from the noise.
     weights = prior * xp.maximum(1 / floor - 1 / (energies.mean(0) + _TINY), 1e-3 / floor)
     return [product(energies, weights * half) for half in halves]

@@ -80,14 +80,14 @@ class Prepared:
         axes = tuple(range(len(layout.size)))
         self._lift = (None,) * len(axes)
         peaks = _constant(abs(parts).max(axes))
-        self._units = xp.where(peaks > 0, peaks, 1)
+        self._units = xp.where(peaks > 0, peaks, xp.where(peaks.max() > 0, peaks.max(), 1))
         parts = parts / self._units[self._lift]
         self._means = _mean(parts)
         self._centred = xp.where(self._finite, parts - self._means[self._lift], 0)
 
     def whitening(self, noise: Array | Noise) -> Whitening:
         if isinstance(noise, Noise):
-            return Whitening(self._centred, self._recall(noise), None)
+            return Whitening(self._centred, self._units, self._recall(noise), None)
         xp = namespace(self._centred, noise)
         dtype = self._centred.dtype
         levels = self._for_parts(noise.astype(dtype)) / self._units[self._lift] / (2**0.5 if self._is_complex else 1)
@@ -100,7 +100,8 @@ class Prepared:
         std = xp.where(is_noisy, xp.sqrt(mean), 0)
         identity = xp.eye(len(std), dtype=dtype)
         found = Found(std, xp.zeros_like(std), identity, xp.ones_like(std)[None])
-        return Whitening(self._centred, found, variances / mean[self._lift] if variances.size > len(std) else None)
+        relative = variances / mean[self._lift] if variances.size > len(std) else None
+        return Whitening(self._centred, self._units, found, relative)
 
     def restore(self, centred: Array) -> Array:
         """The caller's signal, changed as `centred` was."""

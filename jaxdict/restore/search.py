@@ -25,8 +25,12 @@ class Search:
     def within(self, shape: Shape) -> "Search":
         """Cut down to suit a small signal, so that even a patch in a corner has enough candidates."""
         patch = tuple(map(min, self.patch, shape))
-        radius = tuple(min(radius, size - side) for radius, size, side in zip(self.radius, shape, patch, strict=True))
-        candidates = math.prod(reach + 1 for reach in radius)
+        rooms = [size - side for size, side in zip(shape, patch, strict=True)]
+        # A radius that followed the size would compile a program for each.
+        radius = tuple(
+            min(radius, (1 << room.bit_length()) - 1) for radius, room in zip(self.radius, rooms, strict=True)
+        )
+        candidates = math.prod(min(reach, room) + 1 for reach, room in zip(radius, rooms, strict=True))
         return Search(patch, tuple(map(min, self.stride, patch)), radius, min(self.group, candidates))
 
 

@@ -22,8 +22,13 @@ class Whitening:
         variance: That of its noise: 1, or 0 where there is none, or what a map gave. It broadcasts against it.
     """
 
-    def __init__(self, centred: Float[Array, "*size channels"], noise: Found, relative: Array | None) -> None:
-        """`relative` is the variance at each entry as a multiple of `noise.std²`, if that is known."""
+    def __init__(
+        self, centred: Float[Array, "*size channels"], units: Array, noise: Found, relative: Array | None
+    ) -> None:
+        """Atoms are in the caller's units, and `centred` has been divided by these `units`.
+
+        `relative` is the variance at each entry as a multiple of `noise.std²`, if that is known.
+        """
         xp = namespace(centred, noise)
         lift = (None,) * (centred.ndim - 1)
         self._centred = centred
@@ -42,7 +47,7 @@ class Whitening:
         self._basis, self._shares = _basis(self._white)
         self.components = product(self._white, self._basis)
         self.variance = product(live[lift] if relative is None else live[lift] * relative, self._basis**2)
-        units = xp.where(noise.std > 0, noise.std, 1)
+        units = units / units.max() * xp.where(noise.std > 0, noise.std, 1)
         self._into = product(unmix / units[:, None], self._basis)
         self._back = product(self._basis.T, self._mix * units[None])
 
