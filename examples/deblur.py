@@ -25,7 +25,9 @@ if arguments.width:
 else:
     reach = 6
     kernel = np.eye(2 * reach + 1)  # A straight shake of the camera.
-kernel = np.atleast_3d(kernel / kernel.sum()) if image.ndim == 3 else kernel / kernel.sum()
+kernel = kernel / kernel.sum()
+if image.ndim == 3:
+    kernel = np.dstack([kernel] * 3)
 margins = [(reach, reach)] * 2 + [(0, 0)] * (image.ndim - 2)
 
 

@@ -60,8 +60,9 @@ def test_atoms_are_in_the_units_of_the_channels():
     atom = (clean[:6, :6] - clean.mean((0, 1))).reshape(1, -1)
     noisy = clean + 5 * normal(0, *clean.shape)
     assert np.std(denoise(noisy, 5, dictionary=atom, groups=False) - clean) < 1.3
-    learned = jd.denoising_dictionary(noisy, 5, key=KEY, steps=3)
-    assert abs(np.dot(learned, atom[0])).max() > 0.999 * np.linalg.norm(atom)
+    learned = np.asarray(jd.denoising_dictionary(noisy, 5, key=KEY, steps=3))
+    nearest = learned[abs(learned @ atom[0]).argmax()].reshape(36, 3)
+    assert np.linalg.norm(nearest @ colour) > 0.999 * np.linalg.norm(colour)
 
 
 @pytest.mark.slow

@@ -33,6 +33,7 @@ def project(x):
 
 CASES = {  # The signal, the operator and the noise.
     "blur": (IMAGE, blur, 2),
+    "noise alone": (IMAGE, lambda x: x, 20),
     "upscaling": (IMAGE, lambda x: jax.image.resize(x, (32, 32), "cubic"), 0),
     "Fourier rows": (IMAGE * np.exp(1j * np.arange(64) / 20).astype(np.complex64), scan, 2),
     "half a spectrum": (IMAGE, lambda x: jnp.fft.rfft2(x, norm="ortho")[ROWS], 2),
@@ -77,13 +78,6 @@ def test_beats_the_best_smooth_solution_with_no_tuning(name):
     found = jd.reconstruct(measurements, operator, clean.shape, noise_std, key=KEY)
     assert found.shape == clean.shape and found.dtype == clean.dtype
     assert psnr(clean, found) > best_tikhonov(clean, operator, measurements) + 0.5
-
-
-@pytest.mark.slow
-def test_the_identity_nearly_matches_denoise():
-    noisy = IMAGE + 20 * normal(0, 64, 64)
-    found = jd.reconstruct(noisy, lambda x: x, (64, 64), 20, key=KEY)
-    assert psnr(IMAGE, found) > psnr(IMAGE, jd.denoise(noisy, 20, key=KEY)) - 1
 
 
 @pytest.mark.slow

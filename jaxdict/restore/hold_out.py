@@ -26,7 +26,7 @@ def trial(
     centre = xp.unravel_index(xp.argmax(xp.round(density * (1 - density) * 4096)), size)
     sides = [min(_SIDES.get(len(size), 8), length) for length in size]
     for axis, (middle, side) in enumerate(zip(centre, sides, strict=True)):
-        places = xp.clip(middle - side // 2, 0, size[axis] - side) + np.arange(side, dtype=np.int32)
+        places = xp.clip(middle - side // 2, 0, size[axis] - side).astype(np.int32) + np.arange(side, dtype=np.int32)
         signal, missing = (xp.take(array, places, axis) for array in (signal, missing))
 
     share = missing.mean(dtype=signal.dtype)

@@ -1,8 +1,11 @@
 """What is known of a signal's noise."""
 
 import equinox as eqx
+import jax
 import numpy as np
 from jaxtyping import Array, Float
+
+from .._core.checks import is_visible
 
 
 class Noise(eqx.Module):
@@ -38,5 +41,10 @@ class Noise(eqx.Module):
 
     def __repr__(self) -> str:
         fields = {name: getattr(self, name) for name in ("std", "gain", "correlation")}
-        with np.printoptions(precision=3):
-            return f"Noise({', '.join(f'{name}={value}' for name, value in fields.items())})"
+        return f"Noise({', '.join(f'{name}={_shown(value)}' for name, value in fields.items())})"
+
+
+def _shown(value: Array) -> str:
+    if not isinstance(value, np.ndarray | jax.Array) or not is_visible(value):
+        return repr(value)
+    return np.array2string(np.asarray(value), threshold=8, separator=", ", formatter={"all": "{:.3g}".format})

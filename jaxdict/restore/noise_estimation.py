@@ -78,7 +78,7 @@ def find_noise(signal: Float[Array, "*size channels"], may_follow_signal: bool) 
         spectrum = xp.where(trust > 0, shaped[-1:] ** (1 - trust) * shaped**trust, spectrum)
 
     levels = xp.sqrt(product(product(AREAS.astype(dtype), spectrum), axes.T**2))
-    silent = std * levels < np.finfo(np.float32).eps
+    silent = std * levels < float(np.finfo(np.float32).eps)
     return Found(xp.where(silent, 0, std * levels), gain * levels**2, axes.T / levels.clip(1e-3)[None], spectrum)
 
 

@@ -68,7 +68,7 @@ def reconstruct(
         True
 
     References:
-        [Venkatakrishnan et al. 2013; Zhang et al. 2014](references.md#restoration-and-layers).
+        [Venkatakrishnan et al. 2013](references.md#restoration-and-layers).
     """
     observed = as_array("measurements", measurements)
     require_finite("measurements", observed, "; set missing ones to 0, and have the operator give 0 there")
