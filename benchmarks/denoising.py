@@ -43,7 +43,7 @@ def denoise(options):
 def denoising_floor(pixels):
     """Multiply-adds for the patches that are coded, and for each group's distances, Gram matrix and estimates."""
     coded = (20 * 16384 + 1.25 * pixels / 4) * 256 * 64
-    passes = sum(side**2 / stride**2 * (47**2 + 2 * 48**2) for side, stride in [(9, 7), (7, 6), (8, 6)])
+    passes = sum(side**2 / stride**2 * (47**2 + 2 * 48**2) for side, stride in [(9, 7), (6, 5), (8, 6)])
     return coded + 1.25 * pixels * passes
 
 

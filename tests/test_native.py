@@ -94,6 +94,16 @@ def test_hostile_values_stay_in_bounds(atoms, features, count, masked):
         assert 0 <= found.min() <= found.max() < atoms
 
 
+def test_mismatched_positions_of_patches_are_refused():
+    planes, offsets = jnp.ones((1, 50)), jnp.arange(4)
+    with pytest.raises(Exception, match="outside the signal"):
+        calls.combining(planes, planes, planes, jnp.array([[0, 47]]), offsets)[0].block_until_ready()
+    with pytest.raises(Exception, match="outside the signal"):
+        calls.matching(
+            planes, jnp.ones(50, bool), jnp.array([1]), offsets, jnp.array([-2]), width=5, group=2
+        ).block_until_ready()
+
+
 def test_mismatched_operands_are_refused():
     with pytest.raises(Exception, match="wrong shape"):
         calls.ksvd_sweep(

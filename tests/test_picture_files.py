@@ -25,7 +25,10 @@ PALETTE = Image.fromarray(COLOUR).quantize(64)
 FILES = {  # How it is written, and what it shows.
     "16 bits.tiff": (lambda path: tifffile.imwrite(path, DEEP), DEEP),
     "floats.tiff": (lambda path: tifffile.imwrite(path, DEEP / np.float32(257)), DEEP / np.float32(257)),
-    "colour floats.tiff": (lambda path: tifffile.imwrite(path, COLOUR.astype("f"), photometric="rgb"), COLOUR.astype("f")),
+    "colour floats.tiff": (
+        lambda path: tifffile.imwrite(path, COLOUR.astype("f"), photometric="rgb"),
+        COLOUR.astype("f"),
+    ),
     "16 bits.pgm": (lambda path: path.write_bytes(b"P5 80 64 65535\n" + DEEP.astype(">u2").tobytes()), DEEP),
     "palette.tiff": (PALETTE.save, np.asarray(PALETTE.convert("RGB"))),
     "planar.tiff": (lambda path: tifffile.imwrite(path, COLOUR.transpose(2, 0, 1), photometric="rgb"), COLOUR),

@@ -24,6 +24,8 @@ from .tiles import blend_patches
 # about 0.7 noise_std at any patch size. Learning keeps further from the noise, so as not to learn it.
 _LEARNING_MARGIN = 1.2
 _CODING_MARGIN = 0.65
+_GUIDE_MARGIN = 0.4  # Groups can remove noise that their guide kept, but not bring back detail that it lost.
+_GUIDE_SPARSITY = 16  # Under faint noise, more atoms would take most of the time and gain nothing.
 _BATCH_SIZE = 16384
 _MAX_BATCHES = 8
 _MIN_AVERAGED = 9
@@ -71,13 +73,14 @@ def code_patches(
     atoms: Array,
     grid: Grid,
     label: str | None,
-    sparsity: int | None = None,
+    as_guide: bool = False,
 ) -> Float[Array, "*size channels"]:
     """Codes each patch down to the level of its noise, and averages them, the sparser ones counting for more."""
     features = atoms.shape[1]
     if not _removes_means(grid):
         atoms = namespace(atoms).concatenate([atoms, constant_atoms(grid).astype(atoms.dtype)])
-    coder = OMP(min(sparsity or features, features), features**0.5 + _CODING_MARGIN, order_recursive=True)
+    sparsity = min(_GUIDE_SPARSITY, features) if as_guide else features
+    coder = OMP(sparsity, features**0.5 + (_GUIDE_MARGIN if as_guide else _CODING_MARGIN), order_recursive=True)
     is_map = variance.shape == signal.shape
     settings = (coder, atoms, None if is_map else variance.reshape(1, -1))
     blended, weights = blend_patches(_estimate, settings, grid, signal, *[variance] * is_map, progress=label)
@@ -93,7 +96,7 @@ def _estimate(
     codes = encode(coder, atoms, scaled)
     residuals = scaled - codes.decode(atoms)
     # A patch that ran out of atoms keeps the share of its residual that is more than noise.
-    allowed = (atoms.shape[1] ** 0.5 + _CODING_MARGIN) ** 2
+    allowed = coder.max_residual.astype(scaled.dtype) ** 2
     noise = residuals * allowed / jnp.maximum((residuals**2).sum(1, keepdims=True), allowed)
     weights = jnp.where(codes.status < Status.NON_FINITE, 1 / (1 + codes.nonzeros()), 0)
     return patches - levels * noise, weights.astype(patches.dtype)[:, None]

@@ -37,7 +37,7 @@ class Search:
 # By the number of axes. A window's last axis fills whole vectors of the kernel, and so does a group.
 _SEARCHES = {
     1: tuple(Search((side,), (side // 2,), (2047,), 96) for side in (192, 96, 128)),
-    2: tuple(Search((side,) * 2, (stride,) * 2, (23, 23), 48) for side, stride in [(9, 7), (7, 6), (8, 6)]),
+    2: tuple(Search((side,) * 2, (stride,) * 2, (23, 23), 48) for side, stride in [(9, 7), (6, 5), (8, 6)]),
     3: (
         Search((4, 4, 4), (3, 4, 4), (5, 5, 7), 48),
         Search((2, 7, 7), (2, 6, 6), (5, 7, 7), 48),

@@ -9,9 +9,8 @@ from .groups import filter_groups
 from .patch_coding import code_patches
 from .search import searches
 
-_NOISE_LEFT = (1, 0.5, 0.25, 0)  # Before each pass, and after the last (Herbreteau and Kervrann 2023).
+_NOISE_LEFT = (1, 0.45, 0.2, 0)  # Before each pass, and after the last (Herbreteau and Kervrann 2023).
 _CAUTION = (1, 1.4, 1.4)  # A later pass meets the errors of the earlier ones too.
-_SPARSITY = 16  # Under faint noise, more atoms would take most of the time and gain nothing.
 _MIN_HALVED = 16
 _COARSE_SHARE = 0.7
 
@@ -36,7 +35,7 @@ def remove_white_noise(
 
 def _at_one_scale(noisy: Array, variance: Array, atoms: Array, grid: Grid, label: str | None) -> Array:
     axes = noisy.ndim - 1
-    coded = code_patches(noisy, variance, atoms, grid, label, _SPARSITY)
+    coded = code_patches(noisy, variance, atoms, grid, label, as_guide=True)
     estimate = coded
     current = noisy
     for number, search in enumerate(searches(axes)):
