@@ -16,6 +16,7 @@ import jaxdict as jd
 parser = command_line(__doc__)
 parser.add_argument("image", nargs="?", help="your own grey or colour picture")
 parser.add_argument("--width", type=float, help="the picture is already blurred by a Gaussian this wide")
+parser.add_argument("--noise", type=float, help="the error to allow for, in the file's units; more gives fewer ripples")
 arguments = parser.parse_args()
 
 image = read_picture(arguments.image, data.chelsea, arguments.small)
@@ -41,8 +42,10 @@ blurred = image
 if not arguments.width:
     blurred = blur(scene) + np.random.default_rng(0).normal(0, np.ptp(display_range(image)) / 128, image.shape)
 
-noise_std = float(jd.estimate_noise(blurred))
-print(f"found noise of {noise_std:.3g}")
+# Compression, and a blur that is not quite as stated, leave errors that flat places do not show.
+unseen = np.ptp(display_range(image)) / 80 if arguments.width else 0
+noise_std = arguments.noise or np.hypot(float(jd.estimate_noise(blurred)), unseen)
+print(f"allowing for noise of {noise_std:.3g}")
 sharp = jd.reconstruct(blurred, blur, scene.shape, noise_std, key=jax.random.key(0), progress=True)
 sharp = sharp[reach:-reach, reach:-reach]
 

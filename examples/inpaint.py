@@ -32,6 +32,8 @@ def damage(height, width):
 image = read_picture(arguments.image, data.camera, arguments.small)
 if arguments.holes:
     mask = ~np.atleast_3d(read_picture(arguments.holes, None, arguments.small)).any(2)
+    if mask.shape != image.shape[:2]:
+        parser.error(f"--holes must have the picture's size, {image.shape[:2]}, and not {mask.shape}")
 else:
     mask = damage(*image.shape[:2])
 

@@ -42,15 +42,19 @@ def frequencies(block: Shape) -> np.ndarray:
     return np.sqrt((shares[-2:] ** 2).sum(0)) / 2
 
 
-def unclipped(blocks: Float[Array, "channels blocks entries"]) -> Bool[Array, "channels blocks"]:
-    """Saturated highlights and masked backgrounds have lost their noise. Low counts are often 0, and have not.
+def holding_noise(blocks: Float[Array, "channels blocks entries"]) -> Bool[Array, "channels blocks"]:
+    """Saturated highlights, padding and silence have lost their noise. Low counts are often 0, and have not.
 
-    A drawing on a plain ground is clipped wherever it is flat, and has no noise. All of its blocks count.
+    A drawing is constant wherever it is flat, and has no noise. All of its blocks count.
     """
-    at_top = share(blocks == blocks.max((1, 2), keepdims=True), blocks.dtype)
-    at_bottom = share(blocks == blocks.min((1, 2), keepdims=True), blocks.dtype)
+    dtype = blocks.dtype
+    at_top = share(blocks == blocks.max((1, 2), keepdims=True), dtype)
+    at_bottom = share(blocks == blocks.min((1, 2), keepdims=True), dtype)
     usable = (at_top < 0.1) & (at_bottom < 0.8)
-    return usable | (share(usable, blocks.dtype) < 0.1)[:, None]
+    repeats = share(blocks[..., 1:] == blocks[..., :-1], dtype)
+    is_lively = share(repeats < 0.25, dtype) > 0.4 * share(repeats < 1, dtype)
+    usable &= ~is_lively[:, None] | (repeats < 0.5) | (at_bottom > 0)
+    return usable | ((share(usable, dtype) < 0.1) & ~(is_lively & usable.any(1)))[:, None]
 
 
 def in_every_channel(usable: Bool[Array, "channels blocks"]) -> Bool[Array, " blocks"]:

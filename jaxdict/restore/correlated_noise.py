@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 from .._core.grid import Shape
 from .._runtime.host import namespace
 from .arrays import eigenvectors, product
-from .blocks import covariance, flattest, frequencies, in_every_channel, sample_blocks, transform, unclipped
+from .blocks import covariance, flattest, frequencies, holding_noise, in_every_channel, sample_blocks, transform
 from .photon_noise import evened
 
 _SIDE = 16
@@ -48,7 +48,7 @@ def find_spectrum(signal: Float[Array, "*size channels"], gain: Array, std: Arra
     """That of the noise, once it is stabilised by this `gain` and `std`."""
     xp = namespace(signal)
     blocks = sample_blocks(signal, (1,) * (signal.ndim - 3) + (_SIDE, _SIDE), _MAX_BLOCKS)
-    blocks, usable = evened(blocks, unclipped(blocks), gain, std)
+    blocks, usable = evened(blocks, holding_noise(blocks), gain, std)
     usable = in_every_channel(usable)
     coefficients = transform(blocks, (_SIDE, _SIDE))
     textures = _textures((coefficients**2).sum(0), usable)

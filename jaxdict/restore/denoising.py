@@ -1,11 +1,13 @@
 """Denoises a whole signal."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Inexact, PRNGKeyArray
 
 from .._core.checks import Data, as_count, as_key, require_finite, working_dtype
@@ -13,12 +15,13 @@ from .._core.grid import Grid
 from .._runtime.host import namespace, on_host, to_host
 from ..learners.dictionaries import dct_dictionary
 from .arrays import cosines, product
-from .layout import ChannelAxis, Layout, as_complex, as_real, checked_layout, find_bands
+from .layout import ChannelAxis, Layout, as_complex, as_real, checked_layout, find_bands, find_sensors
 from .noise import Noise
 from .patch_coding import code_patches, learn_atoms
-from .patching import MAX_OVERLAP, as_whole_signal, checked_grid, default_patch_shape, usual_atoms
+from .patching import MAX_OVERLAP, as_whole_signal, checked_grid, suiting, usual_atoms
 from .preparing import Prepared, checked_noise, require_digits
 from .white_noise import remove_white_noise
+from .whitening import MAX_COMPONENTS, Whitening
 
 _GUIDE_OVERLAP = 18  # Before groups, more gains 0.01 dB.
 
@@ -76,7 +79,7 @@ def denoise(
     signal, layout = _checked(noisy, channel_axis, patch_shape, dictionary)
     noise = _estimate_noise(signal, layout) if noise_std is None else checked_noise(noise_std, layout, signal)
     grid, atoms = checked_grid(layout, patch_shape, stride, dictionary, _GUIDE_OVERLAP if groups else MAX_OVERLAP)
-    require_digits("noisy", noisy, signal, None if noise_std is None else noise)
+    require_digits("noisy", noisy, signal, noise)
     if atoms is None:
         atoms = _checked_learn(signal, noise, key, layout, grid, n_atoms, steps, progress)
     return _denoise(signal, noise, atoms, layout, grid, bool(groups), bool(progress))
@@ -151,9 +154,7 @@ def _checked(noisy: Data, channel_axis: ChannelAxis, patch_shape: Any = None, di
     require_finite("noisy", signal, "; jd.inpaint fills in missing entries")
     layout = checked_layout("noisy", signal.shape, channel_axis, patch_shape)
     if channel_axis == "auto" and patch_shape is None:
-        bands = find_bands(signal, layout)
-        if dictionary is None or np.shape(dictionary)[-1:] == (bands.channels * math.prod(default_patch_shape(bands)),):
-            return signal, bands
+        layout = suiting(dictionary, find_bands(signal, find_sensors(layout)), layout)
     return signal, layout
 
 
@@ -182,11 +183,9 @@ def _learn(
 ) -> Array:
     prepared = Prepared(signal, layout, working_dtype(signal))
     whitening = prepared.whitening(noise)
-    grid = grid.with_channels(whitening.components.shape[-1])
-    start = to_host(dct_dictionary(grid.patch_shape, n_atoms or usual_atoms(math.prod(grid.patch_shape))))
-    # An atom that is the same in every channel goes to the first component, and so on.
-    start = product(start.reshape(-1, grid.channels), cosines(grid.channels).T.astype(start.dtype)).reshape(start.shape)
-    atoms = learn_atoms(whitening.components, whitening.variance, start, key, grid, steps, progress)
+    components, variance = (array[..., :MAX_COMPONENTS] for array in (whitening.components, whitening.variance))
+    grid = grid.with_channels(components.shape[-1])
+    atoms = learn_atoms(components, variance, _cosine_atoms(grid, n_atoms), key, grid, steps, progress)
     atoms = whitening.restore_atoms(atoms)
     xp = namespace(atoms)
     atoms = atoms / xp.sqrt(xp.maximum((atoms**2).sum(1, keepdims=True), 1e-30))
@@ -203,8 +202,39 @@ def _denoise(
     atoms = layout.arrange_atoms(atoms.astype(dtype), grid.patch_shape[:-1])
     if jnp.iscomplexobj(atoms):  # A complex coefficient is a real one for the atom, and another for i times the atom.
         atoms = as_real(namespace(atoms).concatenate([atoms, 1j * atoms]))
-    grid = grid.with_channels(whitening.components.shape[-1])
-    problem = whitening.components, whitening.variance, whitening.whiten_atoms(atoms), grid
-    label = "denoising" if progress else None
-    estimate = remove_white_noise(*problem, label) if groups else code_patches(*problem, label)
+    components, variance = (array[..., :MAX_COMPONENTS] for array in (whitening.components, whitening.variance))
+    remove = functools.partial(
+        remove_white_noise if groups else code_patches, grid=grid.with_channels(components.shape[-1])
+    )
+    estimate = remove(components, variance, whitening.whiten_atoms(atoms), label="denoising" if progress else None)
+    if len(whitening.shares) > MAX_COMPONENTS:
+        start = _cosine_atoms(grid.with_channels(MAX_COMPONENTS), None).astype(components.dtype)
+        rest = _later_components(whitening, functools.partial(remove, atoms=start, label=None))
+        estimate = namespace(estimate).concatenate([estimate, rest], -1)
     return prepared.restore(whitening.restore(estimate))
+
+
+def _cosine_atoms(grid: Grid, count: int | None) -> Array:
+    """An atom that is the same in every channel goes to the first component, and so on."""
+    atoms = to_host(dct_dictionary(grid.patch_shape, count or usual_atoms(math.prod(grid.patch_shape))))
+    return product(atoms.reshape(-1, grid.channels), cosines(grid.channels).T.astype(atoms.dtype)).reshape(atoms.shape)
+
+
+def _later_components(whitening: Whitening, remove: Callable[[Array, Array], Array]) -> Array:
+    """Estimates of those after the first `MAX_COMPONENTS`, that many at a time. Most often they are only noise."""
+    xp = namespace(whitening.components)
+    count = len(whitening.shares) - MAX_COMPONENTS
+
+    def in_batches(array: Array) -> Array:
+        array = xp.pad(array[..., MAX_COMPONENTS:], [(0, 0)] * (array.ndim - 1) + [(0, -count % MAX_COMPONENTS)])
+        return xp.moveaxis(array.reshape(*array.shape[:-1], -1, MAX_COMPONENTS), -2, 0)
+
+    def estimate(batch: tuple) -> Array:
+        components, variance, shares = batch
+        if xp is np:
+            return remove(components, variance) if shares.any() else components
+        return lax.cond(shares.any(), remove, lambda components, _: components, components, variance)
+
+    batches = tuple(map(in_batches, (whitening.components, whitening.variance, whitening.shares)))
+    estimates = xp.stack(list(map(estimate, zip(*batches, strict=True)))) if xp is np else lax.map(estimate, batches)
+    return xp.moveaxis(estimates, 0, -2).reshape(*whitening.components.shape[:-1], -1)[..., :count]

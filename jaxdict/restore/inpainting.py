@@ -14,9 +14,9 @@ from .._runtime.host import namespace, on_host, to_host
 from ..learners.dictionaries import dct_dictionary
 from .arrays import blur, product, spread
 from .hold_out import trial, weigh
-from .layout import ChannelAxis, Layout, as_complex, as_real, checked_layout
+from .layout import ChannelAxis, Layout, as_complex, as_real, checked_layout, find_sensors
 from .patch_filling import fill_patches, learn_prior
-from .patching import as_whole_signal, checked_grid, usual_atoms
+from .patching import as_whole_signal, checked_grid, suiting, usual_atoms
 from .preparing import require_digits
 from .search import searches
 from .smoothing import fill_smoothly
@@ -74,6 +74,8 @@ def inpaint(
     """
     signal = as_whole_signal("damaged", damaged)
     layout = checked_layout("damaged", signal.shape, channel_axis, patch_shape)
+    if channel_axis == "auto" and patch_shape is None:
+        layout = suiting(dictionary, find_sensors(layout), layout)
     observed = _checked_mask(mask, signal, layout)
     grid, atoms = checked_grid(layout, patch_shape, stride, dictionary, _OVERLAP // min(layout.channels, 4))
     if isinstance(signal, np.ndarray) and is_visible(observed):
@@ -88,7 +90,7 @@ def inpaint(
     else:
         key = jax.random.key(0) if key is None else as_key(key)
         steps = 0
-    return _inpaint(signal, observed, atoms, key, layout, grid, steps, bool(progress))
+    return _inpaint(signal, observed, atoms, key, layout, grid, dictionary is not None, steps, bool(progress))
 
 
 def _checked_mask(mask: Data, signal: Array, layout: Layout) -> Array:
@@ -113,23 +115,46 @@ def _checked_mask(mask: Data, signal: Array, layout: Layout) -> Array:
     return observed
 
 
-@on_host(4, 5, 6, 7)
+@on_host(4, 5, 6, 7, 8)
 def _inpaint(
-    damaged: Array, mask: Array, atoms: Array, key: PRNGKeyArray, layout: Layout, grid: Grid, steps: int, progress: bool
+    damaged: Array,
+    mask: Array,
+    atoms: Array,
+    key: PRNGKeyArray,
+    layout: Layout,
+    grid: Grid,
+    atoms_given: bool,
+    steps: int,
+    progress: bool,
 ) -> Array:
     xp = namespace(damaged, mask, atoms)
     dtype = working_dtype(damaged, atoms)
     signal = layout.arrange(damaged.astype(dtype))
     mask = layout.arrange(mask)
     atoms = layout.arrange_atoms(atoms.astype(dtype), grid.patch_shape[:-1])
+    units = _spreads(signal, mask)
+    if atoms_given:
+        atoms = (atoms.reshape(-1, len(units)) * (abs(units).min().astype(dtype) / units)[None]).reshape(atoms.shape)
+    units = units[(None,) * len(layout.size)]
     if xp is not np:
-        return layout.restore(xp.where(mask, signal, _fill(signal, mask, atoms, key, grid, steps, progress)))
+        filled = _fill(signal / units, mask, atoms, key, grid, steps, progress)
+        return layout.restore(xp.where(mask, signal, units * filled))
     if not mask.all():
         near = _near_holes(mask, grid)
         part = signal[near]
-        filled = _fill(part, mask[near], atoms, key, grid.over(part.shape), steps, progress)
+        filled = units * _fill(part / units, mask[near], atoms, key, grid.over(part.shape), steps, progress)
         signal[near] = np.where(mask[near], part, filled)
     return layout.restore(signal)
+
+
+def _spreads(signal: Inexact[Array, "*size channels"], mask: Array) -> Inexact[Array, " channels"]:
+    """The range of each channel, or its size if that is next to nothing. Channels may have different units."""
+    xp = namespace(signal, mask)
+    planes = xp.where(mask & xp.isfinite(signal), signal, np.nan).reshape(-1, signal.shape[-1]).T
+    sizes = xp.nanmax(abs(planes), 1)
+    spreads = xp.nanmax(planes.real, 1) / 2 - xp.nanmin(planes.real, 1) / 2 + xp.nanmax(abs(planes.imag), 1)
+    spreads = xp.maximum(spreads, 1e-4 * sizes)
+    return xp.where(spreads > 0, spreads, 1).astype(signal.dtype)
 
 
 def _near_holes(mask: Bool[Array, "*size channels"], grid: Grid) -> tuple:
@@ -151,8 +176,6 @@ def _fill(signal: Array, mask: Array, atoms: Array, key: PRNGKeyArray, grid: Gri
     usable = mask & xp.isfinite(signal)
     missing = (~usable).repeat(1 + is_complex, -1)
     parts = xp.where(missing, 0, as_real(signal))
-    unit = xp.maximum(abs(parts).max(), np.finfo(parts.dtype).tiny)
-    parts = parts / unit
     counts = (~missing).sum(tuple(range(axes)), dtype=parts.dtype, keepdims=True)
     means = parts.sum(tuple(range(axes)), keepdims=True) / xp.maximum(counts, 1)
     parts = xp.where(missing, 0, parts - means)
@@ -173,7 +196,7 @@ def _fill(signal: Array, mask: Array, atoms: Array, key: PRNGKeyArray, grid: Gri
     lacking |= hidden
     tried = all_fills(*_first_fills(xp.where(lacking, 0, truth), lacking, None), lacking, None)
     blend = product(weigh(tried - truth[None], hidden, _PRIORS), fills.reshape(len(fills), -1)).reshape(parts.shape)
-    return as_given(unit * (means + blend))
+    return as_given(means + blend)
 
 
 def _first_fills(parts: Float[Array, "*size channels"], missing: Array, label: str | None) -> tuple[Array, Array]:

@@ -16,6 +16,7 @@ from .._runtime.host import namespace
 ChannelAxis = int | Literal["auto"] | None
 
 FEW_CHANNELS = 4
+_MAX_SENSORS = 16
 _MIN_BANDS = 16
 
 
@@ -97,6 +98,15 @@ def _guess_axes(shape: Shape) -> tuple[int, ...]:
     if len(axes) > 1 and shape[-1] <= FEW_CHANNELS:
         return tuple(axis for axis in axes if axis != len(shape) - 1)
     return axes[1:] if len(axes) > 1 and shape[axes[0]] <= FEW_CHANNELS else axes
+
+
+def find_sensors(layout: Layout) -> Layout:
+    """Takes the short axis of a long, thin table for channels. A strip of a picture does as well that way."""
+    if len(layout.axes) != 2 or layout.channels > 1:
+        return layout
+    short, long = sorted(layout.axes, key=layout.shape.__getitem__)
+    is_thin = layout.shape[short] <= min(_MAX_SENSORS, layout.shape[long] // _MAX_SENSORS)
+    return Layout(layout.shape, (long,)) if is_thin else layout
 
 
 def find_bands(cube: Array, layout: Layout) -> Layout:

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 from .._core.grid import Shape
 from .._runtime.host import namespace
 from .arrays import eigenvectors, inverse, product
-from .blocks import covariance, flattest, frequencies, in_every_channel, sample_blocks, transform, unclipped
+from .blocks import covariance, flattest, frequencies, holding_noise, in_every_channel, sample_blocks, transform
 from .correlated_noise import AREAS, RINGS, can_measure, find_spectrum
 from .layout import FEW_CHANNELS
 from .photon_noise import evened, fit_line, flattest_by_brightness
@@ -65,7 +65,7 @@ def find_noise(signal: Float[Array, "*size channels"], may_follow_signal: bool) 
         zeros = xp.zeros(channels, dtype)
         return Found(zeros, zeros, xp.eye(channels, dtype=dtype), xp.ones((RINGS, channels), dtype))
 
-    usable = unclipped(blocks)
+    usable = holding_noise(blocks)
     variance, gain = _follow_brightness(blocks, usable, bands)
     std = xp.sqrt(variance)
     gain = gain if may_follow_signal else xp.zeros_like(gain)

@@ -15,6 +15,7 @@ from .._runtime.host import is_eager, namespace
 from .._runtime.memory import require_indexable
 from .._runtime.shuffle import round_keys, shuffled
 from .layout import FEW_CHANNELS, Layout
+from .search import longest_patch
 
 # By the number of axes: for one channel, for a few, and for many.
 _PATCH_SHAPES = {
@@ -63,6 +64,12 @@ def checked_grid(
     return grid, atoms
 
 
+def suiting(dictionary: Data | None, inferred: Layout, plain: Layout) -> Layout:
+    """The inferred layout, unless a dictionary was made for another."""
+    features = inferred.channels * math.prod(default_patch_shape(inferred))
+    return inferred if dictionary is None or np.shape(dictionary)[-1:] == (features,) else plain
+
+
 def usual_atoms(features: int) -> int:
     return max(256, 2 * features) if features > 1 else 1
 
@@ -72,6 +79,8 @@ def default_patch_shape(layout: Layout, features: int | None = None) -> Shape:
     axes = len(layout.size)
     channels = layout.channels
     usual = tuple(map(min, _PATCH_SHAPES[axes][(channels > 1) + (channels > FEW_CHANNELS)], layout.size))
+    if axes == 1:
+        usual = (min(usual[0], longest_patch(layout.size[0])),)
     if features is None or features == channels * math.prod(usual):
         return usual
     side = round((features / channels) ** (1 / axes))

@@ -4,8 +4,10 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from .._runtime.host import namespace
+from .arrays import blur
 from .blocks import ranks
 
+Q = [0.2, 8, 1.3]
 _BINS = 16
 _RATIOS = 0.85 ** np.arange(48)  # Those tried, between the variances at the darkest bin and at the brightest.
 _FAR = 0.5  # A bin whose logarithm is this far off the line is textured or clipped, and costs no more if farther.
@@ -69,6 +71,14 @@ def stabilise(centred: Array, gain: Array, std: Array) -> Array:
     squares = root**2 + slope * scaled
     above = 2 * scaled / (xp.sqrt(xp.maximum(squares, 1e-12)) + root)
     return xp.where(squares > 0, above, -2 * root / xp.where(slope > 0, slope, 1))
+
+
+def variance_left(centred: Float[Array, "*size channels"], gain: Array, std: Array) -> Array:
+    """That of the noise once it is stabilised. It falls below 1 where the counts are under 2 or so."""
+    xp = namespace(centred, gain, std)
+    nearby, slope, _ = _in_units_of(std, blur(centred, centred.ndim - 1, Q[1]), gain)
+    counts = xp.maximum(1 + slope * nearby, 0) / xp.maximum(slope**2, 1e-12)
+    return 1 - (1 - Q[0]) * xp.exp(-Q[2] * counts)
 
 
 def unstabilise(estimate: Array, centred: Array, gain: Array, std: Array) -> Array:

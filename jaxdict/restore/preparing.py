@@ -41,7 +41,7 @@ def checked_noise(noise_std: Data | Noise, layout: Layout, signal: Array) -> Arr
         return arranged if is_map else arranged[(slice(1),) * len(layout.size)]
     raise ValueError(
         f"noise_std must be a number, one for each of the {layout.channels} channels, or a map of shape "
-        f"{layout.shape} or {layout.size}, got shape {levels.shape}"
+        f"{layout.shape}, with or without its channels, got shape {levels.shape}"
     )
 
 
@@ -58,7 +58,7 @@ def require_digits(name: str, given: Data, signal: Array, noise: Array | Noise |
         limit = 1e-3 * np.std(sample) if sample.size else 0
     levels = noise.std if isinstance(noise, Noise) else noise
     if levels is not None and is_visible(levels) and np.any(levels):
-        limit = 0.1 * np.mean(np.asarray(levels))
+        limit = max(0.1 * np.mean(np.asarray(levels)), limit / 10)
     if not rounding <= limit:
         raise ValueError(
             f"{name} has more digits than float32 holds, and would be rounded by {rounding:.2g}; subtract its offset "

@@ -16,6 +16,7 @@ from .._core.linalg import binary_scale
 from .._runtime.host import cast, finished, namespace, to_device, to_host
 from .._runtime.memory import require_indexable
 from .layout import ChannelAxis, Layout, as_complex, as_real, checked_layout
+from .noise import Noise
 from .operators import LeastSquares, Operator, linearised, measure, output_of, require_linear
 from .preparing import require_digits
 from .splitting import alternate
@@ -96,10 +97,8 @@ def reconstruct(
 
 
 def _checked_levels(noise_std: Data, shape: Shape) -> Array:
-    if noise_std is None:
-        raise ValueError(
-            "noise_std must be given; if the measurements are a picture, try float(jd.estimate_noise(...))"
-        )
+    if noise_std is None or isinstance(noise_std, Noise):
+        raise ValueError("noise_std must be given as a number or an array, and count any error in the operator too")
     levels = as_weights("noise_std", noise_std)
     if levels.ndim > len(shape) or any(a not in (1, b) for a, b in zip(levels.shape[::-1], shape[::-1], strict=False)):
         raise ValueError(f"noise_std must be a number, or broadcast to the measurements {shape}, got {levels.shape}")

@@ -24,14 +24,22 @@ class Search:
 
     def within(self, shape: Shape) -> "Search":
         """Cut down to suit a small signal, so that even a patch in a corner has enough candidates."""
-        patch = tuple(map(min, self.patch, shape))
+        patch = tuple(map(min, self.patch, shape if len(shape) > 1 else [longest_patch(*shape)]))
+        strides = (
+            max(stride * side // full, 1) for stride, side, full in zip(self.stride, patch, self.patch, strict=True)
+        )
         rooms = [size - side for size, side in zip(shape, patch, strict=True)]
         # A radius that followed the size would compile a program for each.
         radius = tuple(
             min(radius, (1 << room.bit_length()) - 1) for radius, room in zip(self.radius, rooms, strict=True)
         )
         candidates = math.prod(min(reach, room) + 1 for reach, room in zip(radius, rooms, strict=True))
-        return Search(patch, tuple(map(min, self.stride, patch)), radius, min(self.group, candidates))
+        return Search(patch, tuple(strides), radius, min(self.group, candidates))
+
+
+def longest_patch(size: int) -> int:
+    """For a short sound: a power of two that fits in it several times."""
+    return min(max(1 << size.bit_length() >> 3, 4), size)
 
 
 # By the number of axes. A window's last axis fills whole vectors of the kernel, and so does a group.

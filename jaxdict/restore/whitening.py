@@ -7,7 +7,7 @@ from .._runtime.host import namespace
 from .arrays import blur, eigenvectors, inverse, principal_axes, product
 from .correlated_noise import AREAS, filtered
 from .noise_estimation import Found
-from .photon_noise import stabilise, unstabilise
+from .photon_noise import stabilise, unstabilise, variance_left
 
 MAX_COMPONENTS = 16
 _FLATTENING = 0.7  # The power to which a spectrum is divided out.
@@ -18,7 +18,8 @@ class Whitening:
     """Evens out the noise over brightness, channels and frequencies, and takes the principal components.
 
     Attributes:
-        components: The result, with at most `MAX_COMPONENTS` channels.
+        components: The result, from the strongest down.
+        shares: How far each component stands out from noise, from 0 to 1. The first `MAX_COMPONENTS` have the atoms.
         variance: That of its noise: 1, or 0 where there is none, or what a map gave. It broadcasts against it.
     """
 
@@ -33,6 +34,8 @@ class Whitening:
         lift = (None,) * (centred.ndim - 1)
         self._centred = centred
         self._line = noise.gain[lift], noise.std[lift]
+        if relative is None and noise.spectrum.shape[0] > 1 and (xp is not np or noise.gain.any()):
+            relative = variance_left(centred, *self._line)
         self._relative = relative
 
         # A source with next to no noise is left as it is. Scaled up, it would be all that the coder sees.
@@ -42,21 +45,22 @@ class Whitening:
         self._mix = live[:, None] * levels[:, None] * noise.mixing
         unmix = inverse(noise.mixing) * (live / levels)[None]
         self._stable = stabilise(centred, *self._line)
-        self._white = filtered(product(self._stable, unmix), self._gains)
+        white = filtered(product(self._stable, unmix), self._gains)
 
-        self._basis, self._shares = _basis(self._white)
-        self.components = product(self._white, self._basis)
+        self._basis, self.shares = _basis(white)
+        self.components = product(white, self._basis)
         self.variance = product(live[lift] if relative is None else live[lift] * relative, self._basis**2)
         units = units / units.max() * xp.where(noise.std > 0, noise.std, 1)
-        self._into = product(unmix / units[:, None], self._basis)
-        self._back = product(self._basis.T, self._mix * units[None])
+        self._into = product(unmix / units[:, None], self._basis[:, :MAX_COMPONENTS])
+        self._back = product(self._basis.T[:MAX_COMPONENTS], self._mix * units[None])
 
     def restore(self, estimate: Float[Array, "*size components"]) -> Float[Array, "*size channels"]:
         """The centred signal that has these components."""
         xp = namespace(estimate)
-        change = product(estimate * self._shares - self.components, self._basis.T)
-        if estimate.shape != self._white.shape:
-            change -= _noise_in(self._white - product(self.components, self._basis.T), self._relative)
+        shares = self.shares[(None,) * (estimate.ndim - 1)]
+        change = product(shares * (estimate - self.components), self._basis.T)
+        if len(self.shares) > MAX_COMPONENTS:
+            change -= _noise_in(product((1 - shares) * self.components, self._basis.T), self._relative)
         if self._relative is not None:  # An entry that is far surer than its neighbours stays near its own value.
             change *= xp.minimum(4 * self._relative / xp.maximum(blur(self._relative, change.ndim - 1, 4), 1e-12), 1)
         change = product(filtered(change, 1 / self._gains), self._mix)
@@ -90,24 +94,24 @@ def _flattening(spectrum: Float[Array, "rings sources"]) -> tuple[Array, Float[A
     return gains, caution * xp.sqrt(peak * product(areas, left**2) / product(areas, left))
 
 
-def _basis(white: Float[Array, "*size channels"]) -> tuple[Float[Array, "channels components"], Array | float]:
-    """The axes, and how much of each component's estimate to keep.
+def _basis(white: Float[Array, "*size channels"]) -> tuple[Float[Array, "channels channels"], Array]:
+    """The axes, and their `shares`. Those of many channels are of the whole signal, and not of its fine detail.
 
-    If some components must be dropped, they are the least of the whole signal, and not of its fine detail. Among many
-    channels, noise alone reaches an `edge` well over 1 along some axes (Marchenko and Pastur 1967). Those go too.
+    Among many channels, noise alone reaches an `edge` well over 1 along some axes (Marchenko and Pastur 1967).
     """
     channels = white.shape[-1]
     if channels <= MAX_COMPONENTS:
-        return principal_axes(white), 1.0
+        return principal_axes(white), namespace(white).ones(channels, white.dtype)
     rows = white.reshape(-1, channels)
-    basis = eigenvectors(product(rows.T, rows))[:, :MAX_COMPONENTS]
+    moments = product(rows.T, rows) / len(rows)
+    basis = eigenvectors(moments)
     edge = (1 + (channels / len(rows)) ** 0.5) ** 2
-    excess = (product(rows, basis) ** 2).mean(0) - 1
-    return basis, (excess / (edge - 1) - 1).clip(0, 1)[(None,) * (white.ndim - 1)]
+    excess = (basis * product(moments, basis)).sum(0) - 1
+    return basis, (excess / (edge - 1) - 1.2).clip(0, 1)
 
 
 def _noise_in(remainder: Float[Array, "*size channels"], relative: Array | None) -> Array:
-    """What the components leave out is noise, except where it is too strong for that, as at a rare material."""
+    """What does not stand out is noise, except where it is too strong for that, as at a rare material."""
     xp = namespace(remainder)
     variance = 1 if relative is None else blur(relative, remainder.ndim, 2)
     energy = blur(remainder**2, remainder.ndim, 2)
