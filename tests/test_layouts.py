@@ -1,8 +1,9 @@
 """Channels, wherever and however many they are."""
 
+import jax
 import numpy as np
 import pytest
-from helpers import KEY, close, normal, random_mask, slow
+from helpers import KEY, close, normal, random_mask, slow, unit
 from scipy.ndimage import gaussian_filter
 from skimage import data
 
@@ -60,9 +61,9 @@ def test_atoms_are_in_the_units_of_the_channels():
     atom = (clean[:6, :6] - clean.mean((0, 1))).reshape(1, -1)
     noisy = clean + 5 * normal(0, *clean.shape)
     assert np.std(denoise(noisy, 5, dictionary=atom, groups=False) - clean) < 1.3
-    learned = np.asarray(jd.denoising_dictionary(noisy, 5, key=KEY, steps=3))
-    nearest = learned[abs(learned @ atom[0]).argmax()].reshape(36, 3)
-    assert np.linalg.norm(nearest @ colour) > 0.999 * np.linalg.norm(colour)
+    units = np.array([1, 8, 1 / 4])
+    plain, scaled = (np.asarray(jd.denoising_dictionary(NOISY * u, 20 * u, key=KEY, steps=3)) for u in (1, units))
+    assert np.median(np.sum(unit(plain * np.tile(units, 36)) * scaled, 1)) > 0.999
 
 
 @pytest.mark.slow
@@ -97,6 +98,34 @@ def test_the_means_of_bands_are_denoised_in_small_patches():
     clean, noisy = cube()
     as_a_volume = psnr(clean, denoise(noisy, patch_shape=(2, 2, 198)))
     assert min(psnr(clean, denoise(noisy, patch_shape=(side, side))) for side in (1, 2)) > as_a_volume
+
+
+def sensors(count):
+    clean = 500 * gaussian_filter(normal(1, 2000, count), 8, axes=0)
+    return clean, clean + 20 * normal(2, *clean.shape)
+
+
+@pytest.mark.slow
+def test_a_table_of_sensors_in_their_own_units():
+    clean, noisy = sensors(6)
+    units = np.array([1, 1000, 0.01, 5, 1, 100])
+    assert (denoise(noisy * units, None) / units - clean).std(0).max() < 10
+    mask = random_mask(0, clean.shape)
+    assert (np.asarray(jd.inpaint(clean * units, mask, key=KEY, steps=2)) / units - clean).std(0).max() < 1
+
+
+@pytest.mark.slow
+def test_many_independent_channels():
+    clean, noisy = sensors(35)
+    expected = denoise(noisy, channel_axis=1)
+    assert np.std(expected - clean) < 9
+    assert psnr(expected, jax.jit(lambda x: jd.denoise(x, 20, key=KEY, steps=3, channel_axis=1))(noisy)) > 40
+
+
+@pytest.mark.slow
+def test_a_short_sound():
+    clean = 100 * np.sin(np.arange(128) / 8)
+    assert np.std(denoise(clean + 20 * normal(0, 128)) - clean) < 12
 
 
 @pytest.mark.slow

@@ -72,6 +72,27 @@ def test_a_smooth_field_is_not_taken_for_correlated_noise():
     assert float(jd.estimate_noise(50 * correlated((192, 192), 2) + normal(1, 192, 192))) == pytest.approx(1, rel=0.2)
 
 
+@pytest.mark.parametrize("kind", ["grey", "colour", "sound"])
+def test_padding_and_silence_do_not_hide_the_noise(kind):
+    noisy = SIGNALS[kind] + 15 * normal(0, *SIGNALS[kind].shape)
+    noisy[: len(noisy) * 2 // 5] = 20
+    assert float(jd.estimate_noise(noisy)) == pytest.approx(15, rel=0.1)
+
+
+def test_a_drawing_has_no_noise():
+    assert float(jd.estimate_noise(data.shepp_logan_phantom())) < 1e-3 and float(jd.estimate_noise(data.horse())) < 1e-3
+
+
+@pytest.mark.slow
+def test_spots_of_a_few_counts_keep_their_light():
+    spots = gaussian_filter(1.0 * (np.random.default_rng(1).random((128, 128)) < 0.002), 2.5)
+    rates = 5 * spots / spots.max() + 0.02
+    counts = np.random.default_rng(0).poisson(rates)
+    found = np.asarray(denoise(counts))
+    assert psnr(rates, found) > max(psnr(rates, gaussian_filter(1.0 * counts, width)) for width in (1, 1.5, 2)) - 0.5
+    assert found.sum() == pytest.approx(counts.sum(), rel=0.06)
+
+
 def test_saturated_places_do_not_hide_the_noise():
     assert float(jd.estimate_noise((GREY + 10 * normal(0, 192, 192)).clip(None, 170))) == pytest.approx(10, rel=0.2)
 

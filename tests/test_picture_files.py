@@ -9,6 +9,7 @@ import pytest
 import tifffile
 from helpers import ROOT, normal, quick, run_python
 from PIL import Image
+from scipy.ndimage import gaussian_filter
 from skimage import data
 
 COLOUR = data.astronaut()[80:144, 180:260]
@@ -58,6 +59,16 @@ def test_read_and_written_back(name, common, tmp_path):
     [path] = (tmp_path / "output").iterdir()
     written = iio.imread(path)
     assert written.dtype == image.dtype and np.array_equal(written, image)
+
+
+@pytest.mark.slow
+def test_the_deblur_example_sharpens_a_jpeg(tmp_path):
+    Image.fromarray(gaussian_filter(COLOUR, 1.5, axes=(0, 1))).save(tmp_path / "mine.jpg", quality=80)
+    run_python(ROOT / "examples/deblur.py", "mine.jpg", "--width", 1.5, cwd=tmp_path)
+    before, after = (
+        np.std(1.0 * iio.imread(tmp_path / name) - COLOUR) for name in ("mine.jpg", "output/deblurred.png")
+    )
+    assert after < 0.9 * before
 
 
 def test_a_file_that_is_no_picture(common, tmp_path):

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 from .._core.grid import Shape
 from .._runtime.host import namespace
 from .arrays import eigenvectors, inverse, product
-from .blocks import covariance, flattest, frequencies, holding_noise, in_every_channel, sample_blocks, transform
+from .blocks import covariance, flattest, frequencies, holding_noise, in_every_channel, sample_blocks, share, transform
 from .correlated_noise import AREAS, RINGS, can_measure, find_spectrum
 from .layout import FEW_CHANNELS
 from .photon_noise import evened, fit_line, flattest_by_brightness
@@ -93,7 +93,11 @@ def _follow_brightness(blocks: Array, usable: Array, bands: _Bands) -> tuple[Arr
     members /= xp.maximum(counts, 1)[..., None]
     variances, textured = bands.level(product(members, powers))
     weights = xp.sqrt(counts) / (1 + 4 * textured) ** 2
-    return fit_line(product(members, means[..., None])[..., 0], variances, weights)
+    # A least value that is scattered through the blocks is a count of 0.
+    least = blocks.min((1, 2))
+    scattered = share(usable & (blocks == least[:, None, None]).any(2), blocks.dtype) > share(usable, blocks.dtype) / 3
+    lowest = xp.where(scattered, least, np.inf)
+    return fit_line(product(members, means[..., None])[..., 0], variances, weights, lowest)
 
 
 def _white_noise(

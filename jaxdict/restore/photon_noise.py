@@ -7,7 +7,7 @@ from .._runtime.host import namespace
 from .arrays import blur
 from .blocks import ranks
 
-Q = [0.2, 8, 1.3]
+_LEAST_LEFT = 0.1  # Rare counts are far from Gaussian, so their noise is not taken to be as weak as it is.
 _BINS = 16
 _RATIOS = 0.85 ** np.arange(48)  # Those tried, between the variances at the darkest bin and at the brightest.
 _FAR = 0.5  # A bin whose logarithm is this far off the line is textured or clipped, and costs no more if farther.
@@ -29,12 +29,15 @@ def flattest_by_brightness(
 
 
 def fit_line(
-    brightness: Float[Array, "channels bins"], variances: Array, weights: Array
+    brightness: Float[Array, "channels bins"], variances: Array, weights: Array, lowest: Float[Array, " channels"]
 ) -> tuple[Float[Array, " channels"], Float[Array, " channels"]]:
-    """The variance at a brightness of 0, and its slope. That is 0 in every channel, unless lines fit much better."""
+    """The variance at a brightness of 0, and its slope. That is 0 in every channel, unless lines fit much better.
+
+    A line stays positive down to the darkest bin, and to the `lowest` brightness.
+    """
     xp = namespace(brightness)
     weights = weights / (weights.sum(1, keepdims=True) + 1e-12)
-    darkest = xp.where(weights > 0, brightness, 2).min(1, keepdims=True)
+    darkest = xp.minimum(xp.where(weights > 0, brightness, 2).min(1), lowest)[:, None]
     span = xp.maximum(xp.where(weights > 0, brightness, -2).max(1, keepdims=True) - darkest, 1e-6)
     ratios = _RATIOS.astype(brightness.dtype)[:, None, None]
     slopes = (1 - ratios) / span[None]
@@ -76,9 +79,9 @@ def stabilise(centred: Array, gain: Array, std: Array) -> Array:
 def variance_left(centred: Float[Array, "*size channels"], gain: Array, std: Array) -> Array:
     """That of the noise once it is stabilised. It falls below 1 where the counts are under 2 or so."""
     xp = namespace(centred, gain, std)
-    nearby, slope, _ = _in_units_of(std, blur(centred, centred.ndim - 1, Q[1]), gain)
+    nearby, slope, _ = _in_units_of(std, blur(centred, centred.ndim - 1, 4), gain)
     counts = xp.maximum(1 + slope * nearby, 0) / xp.maximum(slope**2, 1e-12)
-    return 1 - (1 - Q[0]) * xp.exp(-Q[2] * counts)
+    return 1 - (1 - _LEAST_LEFT) * xp.exp(-1.2 * counts)
 
 
 def unstabilise(estimate: Array, centred: Array, gain: Array, std: Array) -> Array:
