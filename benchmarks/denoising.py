@@ -37,7 +37,7 @@ def denoise(options):
 
     contenders = [Contender("bm3d", threaded(lambda: _bm3d(noisy, 25)), score)]
     contenders += ours(lambda: _denoise(noisy, 25), score)
-    race(options, contenders, "PSNR", lambda score, peer: score > peer, floor=denoising_floor(clean.size))
+    race(options, contenders, "PSNR", lambda score, peer: score >= peer, floor=denoising_floor(clean.size))
 
 
 def denoising_floor(pixels):

@@ -7,6 +7,7 @@ import pytest
 import jaxdict as jd
 
 os.environ["MPLBACKEND"] = "agg"
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # Workers and child processes share a GPU.
 # Compiling takes most of the suite's time, and these shorten it, in child processes too.
 # test_default_flags.py runs each coder, rule and restoration without them.
 QUICK_COMPILING = ["--xla_backend_optimization_level=1", "--xla_cpu_parallel_codegen_split_count=1"]
@@ -49,6 +50,8 @@ def path(request):
     """Runs a test on the CPU kernels, and again in pure JAX."""
     if request.param == "native" and not jd.native.enabled():
         pytest.skip(jd.native.describe())
+    if request.param == "jax" and jd.native.enabled() and jax.default_backend() != "cpu":
+        pytest.skip("an accelerator has only one path")
     with jd.native.disabled() if request.param == "jax" else contextlib.nullcontext():
         yield request.param
 

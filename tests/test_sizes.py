@@ -133,7 +133,7 @@ def test_sizes_cover_their_rows_with_little_to_spare():
 
 
 def test_results_stay_on_the_device_that_the_caller_chose(path):
-    device = jax.devices()[1]
+    device = jax.devices("cpu")[1]
     X = jax.device_put(normal(0, 700, 16), device)
     learner = jd.Alternating(jd.MatchingPursuit(2), jd.MOD(), upkeep=None)
     codes = jd.encode(learner.coder if path == "jax" else OMP, D, X)
