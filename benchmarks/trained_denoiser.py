@@ -45,7 +45,7 @@ def train(images, steps, rate=4e-3):
 
 
 def trained_denoiser(options):
-    """Mean PSNR on BSD68 at σ=25: the trained denoiser, K-SVD and BM3D."""
+    """Mean PSNR on BSD68 at σ=25: the trained denoiser, `denoise` and BM3D."""
     import bm3d
 
     start = time.perf_counter()

@@ -60,6 +60,12 @@ def test_finds_photon_noise(peak, gain, offset):
     assert noise.std == pytest.approx(gain * rates.mean() ** 0.5, rel=0.1)
 
 
+@pytest.mark.parametrize("peak", [200, 1000])
+def test_texture_in_the_middle_tones_does_not_hide_photon_noise(peak):
+    rates = data.camera()[::2, ::2] * (peak / 255)  # Its grass lies between a flat, dark coat and a flat, bright sky.
+    assert jd.estimate_noise(np.random.default_rng(0).poisson(rates)).gain == pytest.approx(1, rel=0.15)
+
+
 @pytest.mark.parametrize("photograph", [data.camera, data.coffee])
 def test_finds_correlated_noise(photograph):
     noise = 10 * correlated(photograph().shape, 0.8)

@@ -10,7 +10,10 @@ from .blocks import ranks
 _LEAST_LEFT = 0.1  # Rare counts are far from Gaussian, so their noise is not taken to be as weak as it is.
 _BINS = 16
 _RATIOS = 0.85 ** np.arange(48)  # Those tried, between the variances at the darkest bin and at the brightest.
-_FAR = 0.5  # A bin whose logarithm is this far off the line is textured or clipped, and costs no more if farther.
+# Texture often lifts a bin over the line, and only clipping takes one under it. Neither costs more past these logs.
+_FAR_OVER = 0.5
+_FAR_UNDER = 1
+_COST_UNDER = 3
 
 
 def flattest_by_brightness(
@@ -31,7 +34,7 @@ def flattest_by_brightness(
 def fit_line(
     brightness: Float[Array, "channels bins"], variances: Array, weights: Array, lowest: Float[Array, " channels"]
 ) -> tuple[Float[Array, " channels"], Float[Array, " channels"]]:
-    """The variance at a brightness of 0, and its slope. That is 0 in every channel, unless lines fit much better.
+    """The variance at a brightness of 0, and its slope. That is 0 in every channel, unless lines fit better.
 
     A line stays positive down to the darkest bin, and to the `lowest` brightness.
     """
@@ -43,10 +46,11 @@ def fit_line(
     slopes = (1 - ratios) / span[None]
     logs = xp.log(variances + 1e-14)[None] - xp.log(ratios + slopes * xp.maximum(brightness - darkest, 0)[None])
     # For each ratio, the line may pass through any bin.
-    misses = (xp.minimum(abs(logs[..., None] - logs[..., None, :]), _FAR) * weights[None, :, None]).sum(3)
+    over = (logs[..., None, :] - logs[..., None]).clip(-_FAR_UNDER, _FAR_OVER)
+    misses = (xp.maximum(over, -_COST_UNDER * over) * weights[None, :, None]).sum(3)
     costs = misses.min(2)
     levels = xp.exp(xp.take_along_axis(logs, misses.argmin(2)[..., None], 2))
-    best = xp.where(costs.min(0).mean() < 0.7 * costs[0].mean() - 0.03, costs.argmin(0), 0)[None, :, None]
+    best = xp.where(costs.min(0).mean() < 0.9 * costs[0].mean() - 0.04, costs.argmin(0), 0)[None, :, None]
     lines = levels * (ratios + slopes * xp.maximum(-darkest, 0)[None]), levels * slopes
     variance, gain = (xp.take_along_axis(part, best, 0)[0, :, 0] for part in lines)
     return variance, gain
