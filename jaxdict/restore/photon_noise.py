@@ -47,8 +47,8 @@ def fit_line(
     logs = xp.log(variances + 1e-14)[None] - xp.log(ratios + slopes * xp.maximum(brightness - darkest, 0)[None])
     # For each ratio, the line may pass through any bin.
     over = (logs[..., None, :] - logs[..., None]).clip(-_FAR_UNDER, _FAR_OVER)
-    misses = (xp.maximum(over, -_COST_UNDER * over) * weights[None, :, None]).sum(3)
-    costs = misses.min(2)
+    costs = (xp.maximum(over, -_COST_UNDER * over) * weights[None, :, None]).sum(3).min(2)
+    misses = (xp.minimum(abs(over), _FAR_OVER) * weights[None, :, None]).sum(3)  # The usual bin is a steadier level.
     levels = xp.exp(xp.take_along_axis(logs, misses.argmin(2)[..., None], 2))
     best = xp.where(costs.min(0).mean() < 0.9 * costs[0].mean() - 0.04, costs.argmin(0), 0)[None, :, None]
     lines = levels * (ratios + slopes * xp.maximum(-darkest, 0)[None]), levels * slopes
