@@ -24,7 +24,8 @@ from .tiles import blend_patches
 # about 0.7 noise_std at any patch size. Learning keeps further from the noise, so as not to learn it.
 _LEARNING_MARGIN = 1.2
 _CODING_MARGIN = 0.65
-_GUIDE_MARGIN = 0.4  # Groups can remove noise that their guide kept, but not bring back detail that it lost.
+# Groups can remove noise that their guide kept, but not bring back detail that it lost.
+_GUIDE_MARGINS = (0.4, 0.15)  # For one channel, and for several, whose noise can hide the detail of the first.
 _GUIDE_SPARSITY = 16  # Under faint noise, more atoms would take most of the time and gain nothing.
 _BATCH_SIZE = 16384
 _MAX_BATCHES = 8
@@ -80,7 +81,8 @@ def code_patches(
     if not _removes_means(grid):
         atoms = namespace(atoms).concatenate([atoms, constant_atoms(grid).astype(atoms.dtype)])
     sparsity = min(_GUIDE_SPARSITY, features) if as_guide else features
-    coder = OMP(sparsity, features**0.5 + (_GUIDE_MARGIN if as_guide else _CODING_MARGIN), order_recursive=True)
+    margin = _GUIDE_MARGINS[grid.channels > 1] if as_guide else _CODING_MARGIN
+    coder = OMP(sparsity, features**0.5 + margin, order_recursive=True)
     is_map = variance.shape == signal.shape
     settings = (coder, atoms, None if is_map else variance.reshape(1, -1))
     blended, weights = blend_patches(_estimate, settings, grid, signal, *[variance] * is_map, progress=label)
