@@ -24,7 +24,7 @@ class Noise(eqx.Module):
         spectrum: The power of each source, in nine rings of frequency from the lowest up.
 
     Examples:
-        >>> counts = np.random.default_rng(0).poisson(np.linspace(2, 60, 128), (128, 128))
+        >>> counts = np.random.default_rng(0).poisson(np.linspace(2, 60, 256), (256, 256))
         >>> round(float(jd.estimate_noise(counts).gain), 1)
         1.0
     """

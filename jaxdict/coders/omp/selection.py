@@ -30,10 +30,10 @@ def independent(pivots: Float[Array, " *n"]) -> Bool[Array, " *n"]:
 def best_atoms(correlations: Array, distances: Float[Array, "n atoms"] | None) -> Int[Array, " n"]:
     """By correlation or, given squared distances from the span, by the fall in the residual."""
     scores = abs_squared(correlations)
-    if distances is None:
-        return argmax(scores)
-    # Raising each distance by its error gives a tie to the atom furthest from the span.
-    return argmax(scores / (jnp.abs(distances) + 8 * epsilon(distances)))
+    if distances is not None:  # Raising each distance by its error gives a tie to the atom furthest from the span.
+        scores /= jnp.abs(distances) + 8 * epsilon(distances)
+    # XLA can round a complex score differently for each of its uses, and our `argmax` reads it twice.
+    return scores.argmax(1).astype(jnp.int32) if jnp.iscomplexobj(correlations) else argmax(scores)
 
 
 def in_stages(
