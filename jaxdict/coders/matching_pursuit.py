@@ -6,10 +6,11 @@ from jaxtyping import Array
 
 from .._core.checks import as_count
 from .._core.codes import Codes
-from .._core.linalg import abs_squared, argmax, squared_norm, take
+from .._core.linalg import squared_norm, take
 from .._runtime.fields import field
 from .base import Coder, require_real_if_positive
 from .least_squares.rounding import above_noise
+from .omp.selection import best_atoms
 from .problem import Problem
 
 
@@ -42,7 +43,7 @@ class MatchingPursuit(Coder):
 
         def step(correlations: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
             allowed = jnp.maximum(correlations, 0) if self.positive else correlations
-            chosen = argmax(lax.stop_gradient(abs_squared(allowed)))
+            chosen = best_atoms(lax.stop_gradient(allowed), None)
             values = take(allowed, chosen)
             values = jnp.where(above_noise(values, energy), values, 0)
             return correlations - values[:, None] * problem.gram_rows(chosen), (values, chosen)
