@@ -8,6 +8,7 @@ from skimage.restoration import inpaint_biharmonic
 
 import jaxdict as jd
 from jaxdict._runtime.launching import side_by_side
+from jaxdict.restore.hold_out import aliasing
 from jaxdict.restore.smoothing import fill_smoothly
 
 IMAGE = data.brick()[:64, :64].astype(np.float32)
@@ -77,6 +78,14 @@ def test_learning_does_not_hurt_on_a_regular_mask():
     mask = np.indices(clean.shape)[0] % 2 == 0
     learned, unlearned = (psnr(clean, jd.inpaint(clean * mask, mask, key=KEY, steps=steps)) for steps in (20, 0))
     assert learned >= unlearned > 31.5
+
+
+def test_only_a_lattice_counts_as_aliasing():
+    rows, columns = np.indices((80, 80, 1))[:2]
+    for missing in (rows % 2 == 1, (rows % 4 > 0) | (columns % 4 > 0)):
+        assert aliasing(missing, np.float32) == pytest.approx(1, abs=0.05)
+    for missing in (random_mask(0, rows.shape, 0.8), rows < 40, rows < 0):
+        assert aliasing(missing, np.float32) < 0.15
 
 
 @pytest.mark.slow

@@ -4,7 +4,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from .._runtime.host import namespace
-from .arrays import product, spread
+from .arrays import blur, product, spread
 
 _SIDES = {1: 8192, 2: 80, 3: 24}  # Of the window that is tried, by the number of axes.
 _COPIES = 6
@@ -42,7 +42,17 @@ def trial(
     return signal, missing, hidden & ~missing & inner & (thinned | (share < _DENSE))
 
 
-def weigh(errors: Float[Array, "fills *window"], hidden: Bool[Array, "*window"], priors: np.ndarray) -> Array:
+def aliasing(missing: Bool[Array, "*window channels"], dtype: np.dtype) -> Float[Array, ""]:
+    """The strongest alias that a mask makes of a frequency: 1 for a lattice, and near 0 for random or wide holes."""
+    xp = namespace(missing)
+    observed = (~missing).mean(-1, dtype=dtype)
+    spectrum = observed - blur(observed, observed.ndim, 4)
+    for axis in range(observed.ndim):
+        spectrum = xp.fft.fft(spectrum, axis=axis)
+    return abs(spectrum).max() / xp.maximum(observed.sum(), 1)
+
+
+def weigh(errors: Float[Array, "fills *window"], hidden: Bool[Array, "*window"], priors: Array) -> Array:
     """Fills that are about as good are averaged, and one that is far better stands alone.
 
     The mean square error is swayed by a few holes where all fail, and the geometric mean by flat places. Both count.

@@ -13,7 +13,7 @@ from .._core.grid import Grid
 from .._runtime.host import namespace, on_host, to_host
 from ..learners.dictionaries import dct_dictionary
 from .arrays import blur, product, spread
-from .hold_out import trial, weigh
+from .hold_out import aliasing, trial, weigh
 from .layout import ChannelAxis, Layout, as_complex, as_real, checked_layout, find_sensors
 from .patch_filling import fill_patches, learn_prior
 from .patching import as_whole_signal, checked_grid, suiting, usual_atoms
@@ -28,6 +28,8 @@ _ROUNDS = 5
 _FIRST_LEVEL = 2.5
 _LAST_LEVEL = 0.25
 _PRIORS = np.array([0.5, 0.25, 0.3, 1])  # For the smooth fill, the groups', the atoms', and what the last two agree on.
+# On a lattice, groups and atoms can take an alias for detail. The trial's holes are no lattice, and so flatter them.
+_LATTICE_PRIORS = np.array([20, 0, 0, 0])
 
 
 def inpaint(
@@ -193,9 +195,10 @@ def _fill(signal: Array, mask: Array, atoms: Array, key: PRNGKeyArray, grid: Gri
     fills = all_fills(smooth, grouped, missing, "inpainting" if progress else None)
 
     truth, lacking, hidden = trial(parts, missing)
+    priors = _PRIORS.astype(parts.dtype) + _LATTICE_PRIORS.astype(parts.dtype) * aliasing(lacking, parts.dtype) ** 4
     lacking |= hidden
     tried = all_fills(*_first_fills(xp.where(lacking, 0, truth), lacking, None), lacking, None)
-    blend = product(weigh(tried - truth[None], hidden, _PRIORS), fills.reshape(len(fills), -1)).reshape(parts.shape)
+    blend = product(weigh(tried - truth[None], hidden, priors), fills.reshape(len(fills), -1)).reshape(parts.shape)
     return as_given(means + blend)
 
 
