@@ -1,5 +1,7 @@
 """Classifies a signal by which class's atoms represent it best."""
 
+import functools
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -18,15 +20,15 @@ from .._core.checks import (
     is_visible,
     require_instance,
 )
-from .._core.codes import Status
-from .._core.linalg import einsum, normalise, squared_norm
+from .._core.linalg import normalise
 from .._runtime.blocks import Blocks, by_rows, rows_in_cache
-from .._runtime.chunks import chunk_entries
+from .._runtime.chunks import chunk_entries, map_chunks
 from .._runtime.host import cast, namespace, on_host, to_host
 from .._runtime.sharding import vary_like
-from ..coders.encode import checked_arrays, coding_blocks, encode_locally
+from ..coders.encode import checked_arrays, coding_blocks
 from ..coders.lasso import Lasso
 from ..learners.base import LearnerState
+from .rules import global_errors, local_errors
 
 
 class ClassifierState(LearnerState):
@@ -34,7 +36,7 @@ class ClassifierState(LearnerState):
 
     Attributes:
         dictionary: The atoms, class after class, the same number for each.
-        class_means: Each class's mean code.
+        class_means: Each class's mean code: over all the atoms or, if learned for the local rule, over its own.
         class_counts: How many training signals each class had.
 
     Examples:
@@ -48,14 +50,18 @@ class ClassifierState(LearnerState):
 
 
 class Classifier(eqx.Module):
-    """Codes a signal by the lasso, and takes the class with the least `|x − zᶜDᶜ|² + mean_weight |z − mᶜ|²`."""
+    """Codes a signal by the lasso, and takes the class whose atoms leave the least error."""
 
     n_classes: int = eqx.field(static=True)
     l1: Float[Array, ""]
     mean_weight: Float[Array, ""]
+    local: bool = eqx.field(static=True, default=False, kw_only=True)
 
     def class_errors(self, state: ClassifierState, X: Data, mask: Data | None = None) -> Float[Array, "... classes"]:
-        """Each class's error, `|x − zᶜDᶜ|² + mean_weight |z − mᶜ|²`, where `z` is the lasso's code over all the atoms.
+        """Each class's error, with `Dᶜ` its atoms and `mᶜ` its mean code.
+
+        By the global rule it is `|x − zᶜDᶜ|² + mean_weight |z − mᶜ|²`, where `z` is the lasso's code over all the
+        atoms. By the local rule it is `½|x − zDᶜ|² + l1 |z|₁ + mean_weight |z − mᶜ|²`, for a code over `Dᶜ` alone.
 
         Args:
             state: From `init` or `fit`.
@@ -72,6 +78,8 @@ class Classifier(eqx.Module):
             (1, 2)
         """
         require_instance("state", state, ClassifierState, "the result of init or fit")
+        if not self.local and state.class_means.shape[1] < len(state.dictionary):
+            raise ValueError("state was learned for the local rule; classify by an FDDL that has local=True")
         _, signals, observed = checked_arrays(state.dictionary, X, mask)
         require_real("X", signals)
         model = ClassifierState(state.dictionary, state.class_means, state.class_counts)  # Without the training codes.
@@ -103,28 +111,40 @@ def least_error(errors: Float[Array, "... classes"]) -> Int[Array, "..."]:
 
 
 def class_errors_locally(classifier: Classifier, state: ClassifierState, signals: Array, mask: Array | None) -> Array:
+    """`class_errors`, for checked arrays within one shard."""
     n_classes = len(state.class_counts)
     features = signals.shape[-1]
     known = state.class_counts > 0
-    blocks = jnp.where(known[:, None, None], state.dictionary.reshape(n_classes, -1, features), 0)
+    atoms = jnp.where(known[:, None, None], state.dictionary.reshape(n_classes, -1, features), 0)
     rows, seen = jax.tree.map(lambda array: array.reshape(-1, features), (signals, mask))
-    codes = encode_locally(vary_like(Lasso(classifier.l1), rows), blocks.reshape(-1, features), rows, seen)
-    solved = (codes.status < Status.NON_FINITE)[:, None]
-    counted = solved if seen is None else solved & seen
-    fits = einsum("nck,ckf->ncf", codes.values.reshape(len(rows), *blocks.shape[:2]), blocks)
-    squared_residuals = squared_norm(jnp.where(counted[:, None], rows[:, None] - fits, 0))
-    distances = squared_norm(codes.values[:, None] - state.class_means[None])
-    errors = jnp.where(
-        known[None], squared_residuals + classifier.mean_weight.astype(squared_residuals.dtype) * distances, jnp.inf
-    )
-    return jnp.where(solved, errors, jnp.nan).reshape(*signals.shape[:-1], n_classes)
+    rule, means = (local_errors, own_means(state)) if classifier.local else (global_errors, state.class_means)
+    apply = functools.partial(rule, vary_like(Lasso(classifier.l1), rows), classifier.mean_weight, atoms, means)
+    errors = map_chunks(apply, rows, seen, size=_rows_at_once(classifier, state), differentiable=True)
+    return jnp.where(known[None] | jnp.isnan(errors), errors, jnp.inf).reshape(*signals.shape[:-1], n_classes)
+
+
+def own_means(state: ClassifierState) -> Float[Array, "classes atoms_per_class"]:
+    """Each class's mean code over its own atoms."""
+    n_classes, width = state.class_means.shape
+    if width < len(state.dictionary):
+        return state.class_means
+    is_own = jnp.eye(n_classes, dtype=bool)[:, :, None]
+    return jnp.where(is_own, state.class_means.reshape(n_classes, n_classes, -1), 0).sum(1)
+
+
+def _rows_at_once(classifier: Classifier, state: ClassifierState) -> int:
+    n_classes = len(state.class_counts)
+    n_atoms, features = state.dictionary.shape
+    if classifier.local:  # Each class is coded in turn, and every call has to repay its Gram matrix.
+        return max(chunk_entries() // (2 * (features + n_atoms // n_classes)), 4 * n_atoms // n_classes, 16)
+    # Every row is set against each class's atoms and mean code.
+    return max(8 * chunk_entries() // (n_classes * (n_atoms + features)), min(n_atoms, 256))
 
 
 def _blocks(classifier: Classifier, state: ClassifierState, signals: Array, mask: Array | None) -> Blocks:
     blocks = coding_blocks(Lasso(classifier.l1), state.dictionary)
-    # Every row, padding included, is also set against each class's atoms and mean code.
-    limit = max(8 * chunk_entries() // (len(state.class_counts) * sum(state.dictionary.shape)), len(state.dictionary))
-    return blocks._replace(limit=min(blocks.limit, limit), one_call=False)
+    limit = _rows_at_once(classifier, state)
+    return blocks._replace(limit=limit if classifier.local else min(blocks.limit, limit), one_call=False)
 
 
 _class_errors = by_rows(class_errors_locally, 2, _blocks)

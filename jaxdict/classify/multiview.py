@@ -13,14 +13,14 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from .._core.checks import Data, as_array, as_key, as_mask, as_setting, is_traced, require_instance
-from .._core.linalg import matmul, normalise
+from .._core.linalg import matmul, normalise, transposed_product
 from .._core.proximal import lipschitz_bound
 from .._runtime.host import namespace, on_host
 from ..learners.base import Learner, LearnerState
 from ..learners.batch import Batch
 from ..updates.sweep import sweep_atoms
 from .classifier import least_error
-from .fddl import FDDL, FDDLInfo, FDDLState
+from .fddl import FDDL, FDDLInfo, FDDLState, labelled_signals
 
 
 class MultiViewState(LearnerState):
@@ -216,7 +216,9 @@ class MultiView(Learner[MultiViewState]):
             update: Any = sweep_atoms
             if coupled:
                 others = jnp.concatenate([view.dictionary for view in views[:i] + views[i + 1 :]])
-                update = functools.partial(_decorrelating_sweep, others, weight * counts.sum())
+                # The local form updates each class apart, and each has its share of the mean over the atoms.
+                updates = self.fddl.n_classes if self.fddl.local else 1
+                update = functools.partial(_decorrelating_sweep, others, weight * counts.sum() / updates)
             views[i], info = self.fddl.advance(views[i], part, key, update)
             infos.append(info)
 
@@ -231,8 +233,9 @@ class MultiView(Learner[MultiViewState]):
         return _weighted_mean(jnp.stack(losses), counts), _weighted_mean(jnp.stack(errors), counts)
 
     def _counts(self, state: MultiViewState, batch: tuple[Batch, ...]) -> Float[Array, " views"]:
-        parts = zip(state.views, batch, strict=True)
-        return jnp.stack([self.fddl._members(part, view.dictionary.dtype)[1].counts.sum() for view, part in parts])
+        dtypes = [view.dictionary.dtype for view in state.views]
+        kept = [labelled_signals(part, dtype)[1] >= 0 for part, dtype in zip(batch, dtypes, strict=True)]
+        return batch[0].shards.sum(jnp.stack([flags.astype(dtypes[0]).sum() for flags in kept]))
 
 
 def _by_view(count: int | None, **arguments: Any) -> list[tuple[Any, ...]]:
@@ -276,7 +279,11 @@ def _centred(atoms: Array) -> tuple[Array, Array]:
 
 def _correlation(atoms: Array, others: Array) -> Float[Array, ""]:
     # Squared, because signed correlations could be made to cancel by flipping atoms.
-    return jnp.sum(matmul(_centred(atoms)[0], _centred(others)[0].T) ** 2) / (2 * len(atoms))
+    atoms = _centred(atoms)[0]
+    others = _centred(others)[0]
+    if len(others) <= atoms.shape[1]:
+        return jnp.sum(matmul(atoms, others.T) ** 2) / (2 * len(atoms))
+    return jnp.sum(matmul(atoms, transposed_product(others, others)) * atoms) / (2 * len(atoms))  # Not atoms × atoms.
 
 
 def _decorrelating_sweep(others: Array, weight: Array, dictionary: Array, gram: Array, neg_gradient: Array) -> Array:
