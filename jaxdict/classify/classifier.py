@@ -19,6 +19,7 @@ from .._core.checks import (
     is_traced,
     is_visible,
     require_instance,
+    working_dtype,
 )
 from .._core.linalg import normalise
 from .._runtime.blocks import Blocks, by_rows, rows_in_cache
@@ -115,11 +116,14 @@ def class_errors_locally(classifier: Classifier, state: ClassifierState, signals
     n_classes = len(state.class_counts)
     features = signals.shape[-1]
     known = state.class_counts > 0
-    atoms = jnp.where(known[:, None, None], state.dictionary.reshape(n_classes, -1, features), 0)
+    dtype = working_dtype(state.dictionary, signals)
+    atoms = jnp.where(known[:, None, None], state.dictionary.reshape(n_classes, -1, features), 0).astype(dtype)
     rows, seen = jax.tree.map(lambda array: array.reshape(-1, features), (signals, mask))
     rule, means = (local_errors, own_means(state)) if classifier.local else (global_errors, state.class_means)
-    apply = functools.partial(rule, vary_like(Lasso(classifier.l1), rows), classifier.mean_weight, atoms, means)
-    errors = map_chunks(apply, rows, seen, size=_rows_at_once(classifier, state), differentiable=True)
+    apply = functools.partial(
+        rule, vary_like(Lasso(classifier.l1), rows), classifier.mean_weight, atoms, means.astype(dtype)
+    )
+    errors = map_chunks(apply, rows.astype(dtype), seen, size=_rows_at_once(classifier, state), differentiable=True)
     return jnp.where(known[None] | jnp.isnan(errors), errors, jnp.inf).reshape(*signals.shape[:-1], n_classes)
 
 

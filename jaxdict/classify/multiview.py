@@ -257,8 +257,8 @@ def _sum_over_views(errors: Array, factors: Array) -> Array:
     return (xp.where(xp.isinf(errors), 1, factors[None, :, None].astype(errors.dtype)) * errors).sum(1)
 
 
-@on_host()
-def _merge(view_errors: list[Array], present: Array, class_counts: list[Array]) -> Array:
+def merged_errors(view_errors: list[Array], present: Array, class_counts: list[Array]) -> Array:
+    """`(samples, views, classes)`: 0 in an absent view, and infinite for a class that no present view has seen."""
     xp = namespace(present)
     errors = xp.stack(view_errors, 1)
     known = xp.stack(class_counts) > 0
@@ -271,6 +271,9 @@ def _merge(view_errors: list[Array], present: Array, class_counts: list[Array]) 
     errors = xp.where((present & known.any(1)[None])[:, :, None], errors, 0)
     possible = (present[:, :, None] & known[None]).any(1, keepdims=True)
     return xp.where(possible, errors, np.inf)
+
+
+_merge = on_host()(merged_errors)
 
 
 def _centred(atoms: Array) -> tuple[Array, Array]:

@@ -4,7 +4,8 @@ from .._core.extras import require_extra
 
 require_extra("sklearn", "sklearn")
 
-from .classification import FDDLClassifier, MixedRateClassifier
+from .classification import Explanation, FDDLClassifier
 from .decomposition import DictionaryLearning, SparseCoder
+from .mixed_rates import MixedRateClassifier
 
-__all__ = ["DictionaryLearning", "FDDLClassifier", "MixedRateClassifier", "SparseCoder"]
+__all__ = ["DictionaryLearning", "Explanation", "FDDLClassifier", "MixedRateClassifier", "SparseCoder"]

@@ -1,48 +1,92 @@
 """Fisher dictionary classifiers for raw tables."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
 import numpy as np
-from scipy.optimize import minimize
 from scipy.special import log_softmax, softmax
 from sklearn.base import BaseEstimator, ClassifierMixin
-from sklearn.utils import check_random_state
+from sklearn.utils import check_random_state, compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, check_consistent_length, check_is_fitted, column_or_1d, validate_data
 
-from .._core.checks import as_count, as_shape
-from ..classify.fddl import FDDL
-from ..classify.multiview import MultiView
-from ..training.fit import fit
-from .common import key_from, precision_of, to_numpy, unmasked
-from .features import ViewFeatures
+from .._core.checks import as_count
+from ..classify.fddl import FDDL, FDDLState
+from ..classify.multiview import MultiViewState
+from .common import unmasked
+from .features import FirstReleaseView
+from .tables.explaining import column_parts
+from .tables.training import train
+from .tables.view_training import Settings
+from .tables.views import Evidence, View, Witness
 
-_FOLDS = 3
-_PLAIN_WEIGHT = 10.0  # Turns the class errors of unit signals into rough log odds.
+NUMBERS: dict[str, Any] = {"dtype": [np.float64, np.float32], "ensure_all_finite": False}
+_CHUNK_ENTRIES = 1 << 21
+
+
+class Explanation(NamedTuple):
+    """Why each row got its label. In every row, `log_odds` is `prior` plus the sum of `views`, or of `columns`.
+
+    For a pandas frame, these are series and frames with its index. Otherwise they are arrays.
+
+    Attributes:
+        label: What `predict` gives.
+        rival: The class that it is compared with.
+        log_odds: Of `label` over `rival`.
+        prior: The part that comes from the classes' frequencies and weights.
+        views: Each view's part, `(samples, views)`. It is exact, and 0 for an absent view.
+        columns: Each column's share of its view's part, `(samples, columns)`, view after view. It is 0 for a missing
+            or wild reading, and negative for one that speaks for the rival.
+        wild: True for each reading that was taken for missing.
+
+    Examples:
+        >>> X, y = [[1, 20], [2, 21], [8, 50], [9, 48]], ["low", "low", "high", "high"]
+        >>> why = jd.sklearn.FDDLClassifier(random_state=0).fit(X, y).explain([[8, -9999]])
+        >>> why.label.tolist(), why.wild.tolist()
+        (['high'], [[False, True]])
+    """
+
+    label: Any
+    rival: Any
+    log_odds: Any
+    prior: Any
+    views: Any
+    columns: Any
+    wild: Any
 
 
 class FDDLClassifier(ClassifierMixin, BaseEstimator):
-    """Fisher discrimination dictionary learning, for unscaled data and any labels. NaN marks a missing entry.
+    """Fisher discrimination dictionary learning, for unscaled data and any labels.
+
+    NaN marks a missing entry, and a wild reading counts as one. The rule, the scaling and the lifting follow the
+    training data: see [Classification](classification.md#what-it-chooses). Store a fitted one by `pickle`.
 
     Args:
-        atoms_per_class: As in `FDDL`; so are `l1`, `fisher` and `mean_weight`.
+        atoms_per_class: As in `FDDL`; so are `l1`, `fisher`, `mean_weight` and `local`. None leaves it to the data.
         max_iter: Steps of `fit`.
-        landmarks: Dense data of at most 200 features are lifted to this many RBF kernel features,
-            because classes overlap as subspaces in few dimensions. 0 turns that off.
-        calibrate: Weigh each view's errors, and the class frequencies, by three-fold
-            cross-validation on the training data. With this and `landmarks` off, the rule is the papers'.
+        landmarks: Rows are lifted to at most this many RBF kernel features, because classes overlap as subspaces in
+            few dimensions. 0 turns that off.
+        calibrate: Choose the features, and weigh the views and the class frequencies, by cross-validation on the
+            training data. Without it, `fit` is quicker, probabilities are rough, and there is no `novelty`.
+        plain: Use the papers' method: standardised rows at unit norm, the global rule unless `local` is set, and a
+            plain sum over the views. Turning off both `landmarks` and `calibrate` comes to the same.
+        class_weight: A dict from label to weight, or "balanced" to treat all classes as equally frequent. It
+            multiplies each class's odds.
+        progress: Show a progress bar during `fit`.
         random_state: Seeds the start, the landmarks and the folds.
 
     Attributes:
         classes_: The labels, sorted.
-        state_: The `MultiViewState`.
+        choices_: For each view, a dict of the settings that it ended with.
+        state_: The `MultiViewState`, without the training rows' codes.
         history_: Its training history.
         view_weights_: What each view's class errors are multiplied by, to give log odds.
+        centroid_weights_: Likewise, its squared distances from the classes' centroids.
+        intercept_: The log odds of each class before any reading.
 
     Examples:
         >>> X, y = [[1, 20], [2, 21], [8, 50], [9, 48]], ["low", "low", "high", "high"]
-        >>> jd.sklearn.FDDLClassifier(1, calibrate=False, random_state=0).fit(X, y).predict([[8, 47]]).tolist()
+        >>> jd.sklearn.FDDLClassifier(random_state=0).fit(X, y).predict([[8, 47]]).tolist()
         ['high']
 
     References:
@@ -51,31 +95,40 @@ class FDDLClassifier(ClassifierMixin, BaseEstimator):
 
     def __init__(
         self,
-        atoms_per_class: int = 20,
+        atoms_per_class: int | None = None,
         *,
-        l1: float = 0.01,
-        fisher: float = 0.05,
-        mean_weight: float = 0.3,
+        l1: float | None = None,
+        fisher: float | None = None,
+        mean_weight: float | None = None,
+        local: bool | None = None,
         max_iter: int = 10,
         landmarks: int = 512,
         calibrate: bool = True,
+        plain: bool = False,
+        class_weight: Mapping[Any, float] | str | None = None,
+        progress: bool = False,
         random_state: Any = None,
     ) -> None:
         self.atoms_per_class = atoms_per_class
         self.l1 = l1
         self.fisher = fisher
         self.mean_weight = mean_weight
+        self.local = local
         self.max_iter = max_iter
         self.landmarks = landmarks
         self.calibrate = calibrate
+        self.plain = plain
+        self.class_weight = class_weight
+        self.progress = progress
         self.random_state = random_state
 
-    def fit(self, X: Any, y: Any) -> Self:
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Learns a dictionary for each view, from the rows that have it.
 
         Args:
             X: `(samples, columns)`.
             y: A label for each row.
+            sample_weight: How many times each row counts. 0 leaves it out.
 
         Returns:
             This estimator.
@@ -84,42 +137,26 @@ class FDDLClassifier(ClassifierMixin, BaseEstimator):
             raise ValueError(f"{type(self).__name__} requires y to be passed, but the target y is None")
         if np.ma.is_masked(y):
             raise ValueError("y has masked labels; drop those rows")
-        views, present = self._checked(X, reset=True)
+        settings = self._settings()
+        table, sizes = self._checked(X, reset=True)
         y = column_or_1d(check_array(y, ensure_2d=False, dtype=None, input_name="y"), warn=True)
-        check_consistent_length(present, y)
+        check_consistent_length(table, y)
         check_classification_targets(y)
-        self.classes_, labels = np.unique(y, return_inverse=True)
-        rng = check_random_state(self.random_state)
-        landmarks = as_count("landmarks", self.landmarks, 0)
-        self.features_ = [ViewFeatures(view[has], landmarks, rng) for view, has in zip(views, present.T, strict=True)]
-        self.n_iter_ = as_count("max_iter", self.max_iter)
-        signals, masks = self._signals(views)
+        classes, labels = np.unique(y, return_inverse=True)
+        weights = _checked_weights(sample_weight, len(y))
+        totals = np.bincount(labels, weights)
+        class_weights = _class_weights(self.class_weight, classes, y, totals)
 
-        with precision_of(signals[0]):
-            learner = self._learner()
-            key = key_from(rng)
-            rows = [np.flatnonzero(has) if has.any() else np.array([-1]) for has in present.T]
-
-            def learn(labels: np.ndarray) -> Any:
-                own = [np.where(kept < 0, -1, labels[kept]) for kept in rows]
-                X = _take(signals, rows)
-                mask = _take(masks, rows)
-                return fit(
-                    learner, learner.init(key, X, own, mask), X, labels=own, mask=mask, key=key, steps=self.n_iter_
-                )
-
-            self.state_, self.history_ = to_numpy(learn(labels))
-            self.view_weights_ = np.full(len(views), _PLAIN_WEIGHT)
-            self.intercept_ = np.zeros(len(self.classes_))
-            if self.calibrate:
-                errors = np.zeros((len(y), len(views), len(self.classes_)))
-                folds = np.empty_like(labels)
-                folds[np.lexsort((rng.permutation(len(y)), labels))] = np.arange(len(y)) % _FOLDS
-                for held in (folds == fold for fold in np.unique(folds)):
-                    state, _ = learn(np.where(held, -1, labels))
-                    parts = [np.flatnonzero(held)] * len(views)
-                    errors[held] = learner.view_errors(state, _take(signals, parts), present[held], _take(masks, parts))
-                self.view_weights_, self.intercept_ = _calibrate(errors, labels)
+        trained = train(table, sizes, labels, weights, settings, check_random_state(self.random_state))
+        self.classes_ = classes
+        self.n_iter_ = settings.steps
+        self.views_: Sequence[Witness] = trained.views
+        self.choices_ = dict(zip(self._view_names(len(sizes)), trained.choices, strict=True))
+        self.state_ = MultiViewState(tuple(map(_state_of, trained.views, sizes)))
+        self.history_ = trained.history
+        self.view_weights_, self.centroid_weights_ = trained.weights
+        with np.errstate(divide="ignore"):
+            self.intercept_ = np.log((totals > 0) * (totals / totals.sum()) ** trained.prior_weight * class_weights)
         return self
 
     def predict(self, X: Any) -> np.ndarray:
@@ -131,7 +168,7 @@ class FDDLClassifier(ClassifierMixin, BaseEstimator):
         Returns:
             The likeliest label of each.
         """
-        best = self._log_odds(X).argmax(1)
+        best = np.concatenate([scores.argmax(1) for _, _, scores in self._scored_chunks(X)])
         return self.classes_[best]
 
     def predict_proba(self, X: Any) -> np.ndarray:
@@ -143,7 +180,7 @@ class FDDLClassifier(ClassifierMixin, BaseEstimator):
         Returns:
             The probability of each of `classes_`, `(samples, classes)`.
         """
-        return softmax(self._log_odds(X), axis=1)
+        return np.concatenate([softmax(scores, axis=1) for _, _, scores in self._scored_chunks(X)])
 
     def decision_function(self, X: Any) -> np.ndarray:
         """Scores for ranking, as in an ROC curve.
@@ -154,41 +191,127 @@ class FDDLClassifier(ClassifierMixin, BaseEstimator):
         Returns:
             Log probabilities; for two classes, the log odds of the second.
         """
-        scores = log_softmax(self._log_odds(X), axis=1)
+        scores = np.concatenate([log_softmax(scores, axis=1) for _, _, scores in self._scored_chunks(X)])
         return scores[:, 1] - scores[:, 0] if len(self.classes_) == 2 else scores
 
-    def _log_odds(self, X: Any) -> np.ndarray:
-        check_is_fitted(self)
-        views, present = self._checked(X, reset=False)
-        signals, masks = self._signals([view.astype(self.state_.views[0].dictionary.dtype) for view in views])
-        with precision_of(signals[0]):
-            errors = np.asarray(self._learner().class_errors(self.state_, signals, present, masks, self.view_weights_))
-        if len(unclassifiable := np.flatnonzero(np.isinf(errors).all(1))):
-            raise ValueError(f"{_name_row(X, unclassifiable[0])} of X has only views that no training row had")
-        return self.intercept_ - errors
+    def novelty(self, X: Any) -> np.ndarray:
+        """How unlike every class each row is, in the view where it is strangest. A wild reading does count here.
 
-    def _learner(self) -> MultiView:
-        return MultiView(
-            FDDL(len(self.classes_), self.atoms_per_class, self.l1, self.fisher, mean_weight=self.mean_weight)
+        Args:
+            X: `(samples, columns)`.
+
+        Returns:
+            A score for each row. It is near 0 for a typical one, and over 1 for about 1% of rows like those in `fit`.
+        """
+        views = self._present_day_views("novelty")
+        if all(view.familiar is None for view in views):
+            raise ValueError("novelty needs held-out rows: fit with calibrate=True and plain=False, on at least 5 rows")
+        scores = [[view.novelty(part) for view, part in zip(views, parts, strict=True)] for parts in self._chunks(X)]
+        return np.fmax.reduce(np.concatenate(scores, axis=1))
+
+    def explain(self, X: Any, against: Any = None) -> Explanation:
+        """Divides the log odds of each row's label over a rival class among the views and the columns.
+
+        Args:
+            X: `(samples, columns)`.
+            against: The rival's label, such as that of normal running. By default, and for a row that gets this very
+                label, it is the next likeliest class.
+
+        Returns:
+            The parts, and which readings were wild.
+        """
+        views = self._present_day_views("explain")
+        if len(self.classes_) < 2 or (against is not None and against not in self.classes_.tolist()):
+            raise ValueError(f"explain needs two classes, and against must be one of {self.classes_}, got {against!r}")
+        chunks = [self._explain_chunk(views, *chunk, against) for chunk in self._scored_chunks(X)]
+        explanation = Explanation(*map(np.concatenate, zip(*chunks, strict=True)))
+        if not hasattr(X, "iloc"):
+            return explanation
+        frame = _as_frame(X)
+        names = self._column_names(frame)
+        *singles, by_view, by_column, wild = explanation
+        return Explanation(
+            *(frame.assign(**{"_": values})["_"].rename(name) for name, values in zip(Explanation._fields, singles)),
+            type(frame)(by_view, frame.index, list(self.choices_)),
+            *(type(frame)(values, frame.index, names) for values in (by_column, wild)),
         )
 
-    def _signals(self, views: list[np.ndarray]) -> tuple[list[Any], list[Any]]:
-        pairs = [features(view) for features, view in zip(self.features_, views, strict=True)]
-        return [signals for signals, _ in pairs], [mask for _, mask in pairs]
+    def _explain_chunk(
+        self, views: list[View], parts: list[np.ndarray], errors: np.ndarray, scores: np.ndarray, against: Any
+    ) -> Explanation:
+        pairs = np.argsort(-scores, axis=1, kind="stable")[:, :2]
+        if against is not None:
+            rival = self.classes_.tolist().index(against)
+            pairs[pairs[:, 0] != rival, 1] = rival
+        rows = np.arange(len(pairs))
+        by_view = errors[:, rows, pairs[:, 1]] - errors[:, rows, pairs[:, 0]]
+        weights = np.stack([self.view_weights_, self.centroid_weights_], axis=1)
+        believable = [view.believable(part) for view, part in zip(views, parts, strict=True)]
+        by_column = [column_parts(*each, pairs) for each in zip(views, weights, believable, by_view, strict=True)]
+        log_odds = scores[rows, pairs[:, 0]] - scores[rows, pairs[:, 1]]
+        wild = np.isnan(np.hstack(believable)) & ~np.isnan(np.hstack(parts))
+        label, other = self.classes_[pairs.T]
+        return Explanation(label, other, log_odds, log_odds - by_view.sum(0), by_view.T, np.hstack(by_column), wild)
 
-    def _views(self, X: Any, reset: bool) -> list[np.ndarray]:
-        return [
-            validate_data(self, unmasked(X), reset=reset, dtype=[np.float64, np.float32], ensure_all_finite="allow-nan")
-        ]
+    def _present_day_views(self, method: str) -> list[View]:
+        check_is_fitted(self, "views_")
+        views = [view for view in self.views_ if isinstance(view, View)]
+        if not views:
+            raise ValueError(f"{method} needs what jaxdict 0.1.0 did not keep; fit this estimator again")
+        return views
 
-    def _checked(self, X: Any, reset: bool) -> tuple[list[np.ndarray], np.ndarray]:
-        views = self._views(X, reset)
-        present = np.stack([~np.isnan(view).all(1) for view in views], axis=1)
-        if len(empty := np.flatnonzero(~present.any(1))):
+    def _chunks(self, X: Any) -> Iterator[list[np.ndarray]]:
+        """Each view's columns, some rows at a time."""
+        check_is_fitted(self, "views_")
+        table, sizes = self._checked(X, reset=False)
+        is_known = np.repeat([state.class_counts.any() for state in self.state_.views], sizes)
+        if not is_known.all() and len(rows := np.flatnonzero(np.isnan(table[:, is_known]).all(1))):
+            raise ValueError(f"{_name_row(X, rows[0])} of X has only views that no training row had")
+        size = max(_CHUNK_ENTRIES // max(table.shape[1], self.landmarks, 4 * len(sizes) * len(self.classes_)), 1)
+        for start in range(0, len(table), size):
+            yield np.split(table[start : start + size], np.cumsum(sizes)[:-1], axis=1)
+
+    def _scored_chunks(self, X: Any) -> Iterator[tuple[list[np.ndarray], np.ndarray, np.ndarray]]:
+        """Each chunk, with its weighted errors, `(views, rows, classes)`, and its log odds."""
+        for parts in self._chunks(X):
+            evidence = Evidence.of([view.opinion(part) for view, part in zip(self.views_, parts, strict=True)])
+            errors = np.einsum("kv,kvnc->vnc", [self.view_weights_, self.centroid_weights_], evidence.errors)
+            yield parts, errors, np.where(evidence.possible, self.intercept_ - errors.sum(0), -np.inf)
+
+    def _settings(self) -> Settings:
+        landmarks = as_count("landmarks", self.landmarks, 0)
+        plain = bool(self.plain or not (landmarks or self.calibrate))
+        dictionaries = self.atoms_per_class, self.l1, self.fisher, self.mean_weight, self.local
+        steps = as_count("max_iter", self.max_iter)
+        return Settings(*dictionaries, steps, landmarks, bool(self.calibrate) and not plain, plain, bool(self.progress))
+
+    def _table(self, X: Any, reset: bool) -> tuple[np.ndarray, list[int]]:
+        """The views side by side, and their sizes."""
+        table = validate_data(self, unmasked(X), reset=reset, **NUMBERS)
+        return table, [table.shape[1]]
+
+    def _view_names(self, count: int) -> list[Any]:
+        return list(range(count))
+
+    def _column_names(self, frame: Any) -> Any:
+        return getattr(self, "feature_names_in_", frame.columns)
+
+    def _checked(self, X: Any, reset: bool) -> tuple[np.ndarray, list[int]]:
+        table, sizes = self._table(X if reset else _as_frame(X), reset)
+        if len(empty := np.flatnonzero(np.isnan(table).all(1))):
             raise ValueError(
                 f"{_name_row(X, empty[0])} of X has nothing measured; drop such rows ({len(empty)} in all)"
             )
-        return views, present
+        return table, sizes
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "features_" in state:  # Fitted by jaxdict 0.1.0.
+            penalties = {name: state[name] for name in ("l1", "fisher", "mean_weight")}
+            fddl = FDDL(len(state["classes_"]), state["atoms_per_class"], **penalties)
+            parts = zip(state.pop("features_"), state["state_"].views, strict=True)
+            state["views_"] = [FirstReleaseView(features, fddl, view) for features, view in parts]
+            state["centroid_weights_"] = np.zeros_like(state["view_weights_"])
+        super().__setstate__(FDDLClassifier().get_params() | state)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -196,98 +319,40 @@ class FDDLClassifier(ClassifierMixin, BaseEstimator):
         return tags
 
 
-class MixedRateClassifier(FDDLClassifier):
-    """Classifies rows of one wide table whose groups of columns, or views, are measured at different rates.
-
-    A view that was not measured in a row is all NaN there, as an outer join on time leaves it.
-    Nothing is imputed, and no row is dropped. The other arguments are those of `FDDLClassifier`.
-
-    Args:
-        view_sizes: The number of columns in each view, from left to right.
-        view_columns: Or, for a DataFrame, each view's column names, as a list or a dict of lists.
-            Other columns are ignored. With neither, the table is one view.
-
-    Examples:
-        >>> X, y = [[1, 20], [2, np.nan], [8, 50], [9, np.nan]], ["low", "low", "high", "high"]
-        >>> model = jd.sklearn.MixedRateClassifier((1, 1), atoms_per_class=1, calibrate=False, random_state=0)
-        >>> model.fit(X, y).predict([[8, np.nan]]).tolist()
-        ['high']
-
-    References:
-        [Yang et al. 2019](references.md#classification).
-    """
-
-    def __init__(
-        self,
-        view_sizes: Sequence[int] | None = None,
-        *,
-        view_columns: Sequence[Sequence[Any]] | Mapping[Any, Sequence[Any]] | None = None,
-        atoms_per_class: int = 20,
-        l1: float = 0.01,
-        fisher: float = 0.05,
-        mean_weight: float = 0.3,
-        max_iter: int = 10,
-        landmarks: int = 512,
-        calibrate: bool = True,
-        random_state: Any = None,
-    ) -> None:
-        self.view_sizes = view_sizes
-        self.view_columns = view_columns
-        super().__init__(
-            atoms_per_class,
-            l1=l1,
-            fisher=fisher,
-            mean_weight=mean_weight,
-            max_iter=max_iter,
-            landmarks=landmarks,
-            calibrate=calibrate,
-            random_state=random_state,
-        )
-
-    def _views(self, X: Any, reset: bool) -> list[np.ndarray]:
-        sizes = self.view_sizes
-        if self.view_columns is not None:
-            if sizes is not None or not hasattr(X, "columns"):
-                raise ValueError("view_columns needs X to be a DataFrame, and view_sizes to be None")
-            groups = self.view_columns.values() if isinstance(self.view_columns, Mapping) else self.view_columns
-            names = [[group] if isinstance(group, str) else list(group) for group in groups]
-            if unknown := [name for group in names for name in group if name not in X.columns]:
-                raise ValueError(f"view_columns names columns that X lacks: {unknown}")
-            X = X[[name for group in names for name in group]]
-            sizes = [len(group) for group in names]
-        (table,) = super()._views(X, reset)
-        ends = np.cumsum(as_shape("view_sizes", table.shape[1] if sizes is None else sizes))
-        if ends[-1] != table.shape[1]:
-            raise ValueError(f"view_sizes must add up to the {table.shape[1]} columns of X, got {sizes}")
-        return np.split(table, ends[:-1], axis=1)
-
-
-def _take(arrays: list[Any], rows: list[np.ndarray]) -> list[Any]:
-    """Some rows of each array, with zeros for row -1, which stands in where a view has none."""
-    return [
-        None if array is None else np.where(kept[:, None] < 0, array.dtype.type(0), array[kept])
-        for array, kept in zip(arrays, rows, strict=True)
-    ]
+def _as_frame(X: Any) -> Any:
+    """A series whose index holds names is one row of a frame."""
+    is_row = hasattr(X, "iloc") and X.ndim == 1 and all(isinstance(name, str) for name in X.index)
+    return X.to_frame().T if is_row else X
 
 
 def _name_row(X: Any, position: np.integer) -> str:
-    return f"row {position}" + (f" (index {X.index[position]})" if hasattr(X, "iloc") else "")
+    return f"row {position}" + (f" (index {_as_frame(X).index[position]})" if hasattr(X, "iloc") else "")
 
 
-def _calibrate(errors: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The view weights and class intercepts under which held-out `errors` make the labels likeliest."""
-    log_shares = np.log(np.bincount(labels) / len(labels))
-    usable = np.isfinite(errors).all((1, 2))
-    evidence = np.concatenate([-errors, np.broadcast_to(log_shares, errors[:, :1].shape)], axis=1)[usable]
-    truth = np.eye(len(log_shares))[labels[usable]]
-    usual = np.append(np.full(errors.shape[1], _PLAIN_WEIGHT), 0.5)
+def _checked_weights(sample_weight: Any, count: int) -> np.ndarray:
+    if sample_weight is None:
+        return np.ones(count)
+    given = np.full(count, sample_weight) if np.isscalar(sample_weight) else sample_weight
+    weights = check_array(given, ensure_2d=False, dtype=float, input_name="sample_weight")
+    if weights.shape != (count,):
+        raise ValueError(f"sample_weight must have one for each of {count} rows, got shape {weights.shape}")
+    if weights.min() < 0 or not weights.any():
+        raise ValueError(f"sample_weight must not be negative or all zero, got {weights.min()} to {weights.max()}")
+    return weights
 
-    def cost(logs: np.ndarray) -> tuple[float, np.ndarray]:
-        # Logarithms keep the weights positive, and a unit prior on them steadies small data sets.
-        weights = usual * np.exp(logs)
-        scores = log_softmax(weights @ evidence, axis=1)
-        gradient = weights * np.einsum("nc,nvc->v", np.exp(scores) - truth, evidence)
-        return logs @ logs / 2 - np.sum(truth * scores), logs + gradient
 
-    weights = usual * np.exp(minimize(cost, np.zeros_like(usual), jac=True, bounds=[(-6, 6)] * len(usual)).x)
-    return weights[:-1], weights[-1] * log_shares
+def _class_weights(class_weight: Any, classes: np.ndarray, y: np.ndarray, totals: np.ndarray) -> np.ndarray:
+    if isinstance(class_weight, str) and class_weight == "balanced":
+        return totals.mean() / np.where(totals > 0, totals, np.inf)
+    weights = compute_class_weight(class_weight, classes=classes, y=y)
+    if not (np.isfinite(weights).all() and weights.min() >= 0 and (weights * totals).any()):
+        raise ValueError(f"class_weight must be finite, and not negative or all zero, got {class_weight}")
+    return weights
+
+
+def _state_of(view: View, size: int) -> FDDLState:
+    if view.model is not None:
+        return view.model.state
+    n_classes = view.n_classes
+    shapes = (n_classes, size), (n_classes, n_classes), (n_classes,), (0, n_classes)
+    return FDDLState(*(np.zeros(shape, np.float32) for shape in shapes))  # type: ignore[arg-type]

@@ -1,0 +1,57 @@
+"""Finds the range of each column's believable readings, in training data that may hold wild ones."""
+
+import numpy as np
+from scipy.stats import binom
+
+_GAP = 2.0  # A reading is far if a gap of this many times the width of the rest lies before it.
+_FEW_ROWS = 30  # With about this many, the gap is doubled, since they show little of the range.
+_RARE = 0.05  # More far readings than this share are a second regime, unless they are all one value.
+_CHANCE = 1e-3  # Far readings that gather in one class less probably than this are a sign of that class.
+_FILL_VALUES = (-99999, -32768, -9999, -999, 9999, 32767, 65535, 99999)
+_HUGE = 1e19
+
+
+def allowed_gap(count: np.ndarray | int) -> np.ndarray:
+    """In widths of the range, for a column of so many readings."""
+    return _GAP * (1 + _FEW_ROWS / np.maximum(count, 1))
+
+
+def believable_range(column: np.ndarray, labels: np.ndarray) -> tuple[float, float]:
+    """The least and greatest readings that are not wild. The middle half of every class lies within them."""
+    counted = np.isfinite(column) & (labels >= 0)
+    values = column[counted].astype(float)
+    labels = labels[counted]
+    ordinary = ~np.isin(values, _FILL_VALUES) & (np.abs(values) < _HUGE)
+    if not ordinary.any():
+        return (values.min(), values.max()) if len(values) else (0.0, 0.0)
+    low, high = _class_quartiles(values[ordinary], labels[ordinary])
+    if low == high and (others := values[ordinary & (values != low)]).size:  # As in counts that are mostly zero.
+        low = min(low, np.quantile(others, 0.25, method="higher"))
+        high = max(high, np.quantile(others, 0.75, method="lower"))
+    return -_upper_end(-values, labels, -high, -low), _upper_end(values, labels, low, high)
+
+
+def _class_quartiles(values: np.ndarray, labels: np.ndarray) -> tuple[float, float]:
+    """The lowest first quartile of any class, and the highest third."""
+    ordered = values[np.lexsort((values, labels))]
+    counts = np.bincount(labels)
+    counts = counts[counts > 0]
+    ends = counts.cumsum()
+    trimmed = (counts + 1) // 4
+    return ordered[ends - counts + trimmed].min(), ordered[ends - 1 - trimmed].max()
+
+
+def _upper_end(values: np.ndarray, labels: np.ndarray, low: float, high: float) -> float:
+    tail = np.unique(values[values >= high])
+    for last in np.flatnonzero(np.diff(tail) > allowed_gap(len(values)) * (tail[:-1] - low)):
+        is_far = values > tail[last]
+        is_one_value = last == len(tail) - 2
+        if is_one_value or not (is_far.mean() > _RARE or _marks_a_class(is_far, labels)):
+            return tail[last]
+    return tail[-1]
+
+
+def _marks_a_class(is_far: np.ndarray, labels: np.ndarray) -> bool:
+    shares = np.bincount(labels) / len(labels)
+    counts = np.bincount(labels[is_far], minlength=len(shares))
+    return len(shares) * binom.sf(counts - 1, counts.sum(), shares).min() < _CHANCE

@@ -1,0 +1,140 @@
+"""Standardises a view's readings, takes the wild ones for missing, and estimates the missing from the rest."""
+
+from typing import NamedTuple
+
+import numpy as np
+from sklearn.utils.extmath import randomized_svd
+
+from .ranges import allowed_gap, believable_range
+from .rows import in_chunks, some_rows
+
+_FULL_RANK = 256  # A wider view is modelled by its leading directions alone.
+_RANK = 64
+_SAMPLE = 20_000
+_ROUNDS = 4  # Of filling and refitting, when training rows have gaps.
+_FILL_STEPS = 20
+_SURPRISE = 2.0  # A reading is wild if the others miss it by this many times their worst miss in training.
+
+
+class Gaussian(NamedTuple):
+    """Standardised columns as one normal distribution, whose precision is a multiple of `I − VᵀV`."""
+
+    mean: np.ndarray
+    directions: np.ndarray  # V, with orthogonal rows no longer than 1.
+
+    @staticmethod
+    def of(rows: np.ndarray) -> "Gaussian":
+        count, width = rows.shape
+        mean = rows.mean(0, dtype=float)
+        centred = rows - mean.astype(rows.dtype)
+        noise = 1e-3 + min(width / count, 1) ** 2  # Few rows make columns look more alike than they are.
+        if width <= _FULL_RANK:
+            variances, vectors = np.linalg.eigh(centred.T.astype(float) @ centred / count)
+        else:
+            _, norms, transposed = randomized_svd(centred, min(_RANK, count), n_iter=1, random_state=0)
+            variances, vectors = norms.astype(float) ** 2 / count, transposed.T
+            noise += max(np.square(centred).sum(dtype=float) / count - variances.sum(), 0) / width
+        variances = variances.clip(0)
+        return Gaussian(mean, (vectors * np.sqrt(variances / (variances + noise))).T)
+
+    def _times_precision(self, rows: np.ndarray) -> np.ndarray:
+        return rows - rows @ self.directions.T @ self.directions
+
+    @property
+    def _precisions(self) -> np.ndarray:
+        return 1 - np.sum(self.directions**2, 0)
+
+    def misses(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """How far each entry is from what the others lead one to expect: as it is, and over its own uncertainty."""
+        pulls = np.abs(self._times_precision(rows - self.mean))
+        return pulls / self._precisions, pulls / np.sqrt(self._precisions)
+
+    def distances(self, rows: np.ndarray) -> np.ndarray:
+        """Mahalanobis distances from the mean, up to a factor."""
+        centred = rows - self.mean
+        return np.sqrt(np.sum(centred * self._times_precision(centred), 1).clip(0))
+
+    def filled(self, rows: np.ndarray) -> np.ndarray:
+        """Each NaN becomes its mean given the rest of its row, by conjugate gradients for all the rows at once."""
+        gappy = np.isnan(rows).any(1)
+        missing = np.isnan(rows[gappy])
+        estimate = np.where(missing, 0, rows[gappy] - self.mean)
+        residual = direction = -self._times_precision(estimate) * missing
+        size = np.sum(residual**2, 1, keepdims=True)
+        for _ in range(min(missing.sum(1).max(initial=0), _FILL_STEPS)):
+            product = self._times_precision(direction) * missing
+            step = size / (np.sum(direction * product, 1, keepdims=True) + 1e-30)
+            estimate += step * direction
+            residual = residual - step * product
+            size, last_size = np.sum(residual**2, 1, keepdims=True), size
+            direction = residual + size / (last_size + 1e-30) * direction
+        rows = rows.copy()
+        rows[gappy] = np.where(missing, estimate + self.mean, rows[gappy])
+        return rows
+
+
+class Screen(NamedTuple):
+    """What a view's training rows say about which readings are believable."""
+
+    lowest: np.ndarray
+    highest: np.ndarray
+    centres: np.ndarray
+    factors: np.ndarray  # 0 for a constant column, which says nothing whatever it holds later.
+    gaussian: Gaussian
+    worst_misses: np.ndarray | None  # None if there were too few rows to tell.
+
+    @staticmethod
+    def of(rows: np.ndarray, rng: np.random.RandomState) -> "Screen":
+        """From rows whose wild readings are already NaN."""
+        lowest, highest, centres, spreads, counts = np.transpose([_summary(column) for column in rows.T])
+        widths = highest - lowest
+        margins = np.where(widths > 0, allowed_gap(counts) / 2 * widths, np.inf)
+        factors = np.divide(1, spreads, out=np.zeros_like(spreads), where=widths > 0)
+        sample = ((rows[some_rows(len(rows), _SAMPLE, rng)] - centres) * factors).astype(np.float32)
+        complete = np.nan_to_num(sample)
+        gaussian = Gaussian.of(complete)
+        for _ in range(_ROUNDS if np.isnan(sample).any() else 0):
+            complete = gaussian.filled(sample)
+            gaussian = Gaussian.of(complete)
+        worst_misses = None
+        if len(sample) >= 10 * rows.shape[1] + 100:
+            worst_misses = np.quantile(gaussian.misses(complete)[0], 0.999, axis=0, method="higher")
+        return Screen(lowest - margins, highest + margins, centres, factors, gaussian, worst_misses)
+
+    def standardised(self, rows: np.ndarray) -> np.ndarray:
+        """In float64, with NaN for what is not finite."""
+        with np.errstate(over="ignore"):
+            return ((np.where(np.isfinite(rows), rows, np.nan) - self.centres) * self.factors).clip(-1e6, 1e6)
+
+    def completed(self, rows: np.ndarray, dtype: np.dtype | type) -> np.ndarray:
+        """Standardised, with the missing entries estimated."""
+        return in_chunks(lambda part: self.gaussian.filled(self.standardised(part)).astype(dtype), rows)
+
+    def wild(self, rows: np.ndarray) -> np.ndarray:
+        """True for a reading far outside its column's range, or far from what the row's other readings imply."""
+        wild = np.isinf(rows) | (rows < self.lowest) | (rows > self.highest)
+        if self.worst_misses is None:
+            return wild
+        suspects = np.arange(len(rows))
+        for _ in range(max(rows.shape[1] // 8, 1)):  # One bad reading makes others look wrong, so the worst goes first.
+            kept = np.where(wild[suspects], np.nan, rows[suspects])
+            misses, scores = self.gaussian.misses(self.completed(kept, float))
+            worst = scores.argmax(1)
+            found = misses[np.arange(len(worst)), worst] > np.maximum(_SURPRISE * self.worst_misses[worst], 1)
+            suspects = suspects[found]
+            wild[suspects, worst[found]] = True
+        return wild
+
+
+def _summary(column: np.ndarray) -> tuple[float, ...]:
+    values = column[~np.isnan(column)].astype(float)
+    if not len(values):
+        return 0, 0, 0, 0, 0
+    return values.min(), values.max(), np.median(values), values.std(), len(values)
+
+
+def without_wild(rows: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Training rows, with NaN for each reading outside the believable range of its column. Label -1 does not count."""
+    lowest, highest = np.transpose([believable_range(column, labels) for column in rows.T])
+    is_wild = (rows < lowest) | (rows > highest)
+    return np.where(is_wild, np.nan, rows) if is_wild.any() else rows

@@ -1,0 +1,130 @@
+"""Learns a table's views, and weighs them by cross-validation."""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import PRNGKeyArray
+from tqdm.auto import tqdm
+
+from ..._runtime.progress import progress_bar
+from ...classify.multiview import MultiViewInfo
+from ..common import key_from
+from .calibration import calibrate
+from .explaining import reference_rows
+from .folds import distinct_rows, fold_places, held_out, is_series
+from .novelty import ALARM_SHARE, Familiar, strangeness
+from .rows import some_rows
+from .screen import without_wild
+from .view_training import Settings, ViewTrainer
+from .views import Evidence, Opinion, View, no_opinion
+
+_FOLDS = 5
+_ENOUGH_HELD = 900  # No further fold is fitted once this many rows have been held out.
+_MOST_HELD = 4000
+_LEAST_HELD = 5  # For a view's novelty to mean anything.
+
+
+class Trained(NamedTuple):
+    views: list[View]
+    weights: np.ndarray  # (2, views): of the class errors, and of the distances from the centroids.
+    prior_weight: float
+    choices: list[dict[str, Any]]
+    history: MultiViewInfo
+
+
+def train(
+    table: np.ndarray,
+    sizes: list[int],
+    labels: np.ndarray,
+    weights: np.ndarray,
+    settings: Settings,
+    rng: np.random.RandomState,
+) -> Trained:
+    """`table` holds the views side by side, and `labels` count from 0 with none left out."""
+    n_classes = labels.max() + 1
+    table = without_wild(table, np.where(weights > 0, labels, -1))
+    order, weights = distinct_rows(table, labels, weights * ~np.isnan(table).all(1))
+    labels = labels[order]
+    parts = np.split(table, np.cumsum(sizes)[:-1], axis=1)
+    trainers = [ViewTrainer.of(part[order], labels, weights, n_classes, settings, rng) for part in parts]
+    del table, parts
+    measured = [trainer for trainer in trainers if trainer]
+
+    is_log = any(is_series(trainer.rows, trainer.labels, order[trainer.present], rng) for trainer in measured)
+    places = fold_places(labels, order if is_log else None, rng)
+    folds = held_out(places, _FOLDS, _ENOUGH_HELD) if settings.calibrate else []
+    key = key_from(rng)
+    with progress_bar("learning", len(measured) * (len(folds) + 2), settings.progress, unit="stage") as bar:
+        for trainer in measured:
+            trainer.choose(places, rng)
+            bar.update()
+        usual = np.transpose([trainer.usual_weights if trainer else measured[0].usual_weights for trainer in trainers])
+        view_weights, prior_weight = usual, float(not settings.plain)
+        familiar: list[Familiar | None] = [None] * len(trainers)
+        if folds:
+            held, evidence, familiar = _validate(trainers, folds, key, rng, bar)
+            view_weights, prior_weight = _weigh(evidence, held, labels, weights, usual)
+
+        views = [View(n_classes)] * len(trainers)
+        choices: list[dict[str, Any]] = [{} for _ in trainers]
+        histories = []
+        for position, trainer in enumerate(trainers):
+            if trainer:
+                model, history = trainer.learn(np.ones(len(labels), bool), settings.steps, key, rng)
+                references = reference_rows(trainer.rows, trainer.labels, n_classes, rng)
+                views[position] = View(n_classes, trainer.screen, model, references, familiar[position])
+                choices[position] = trainer.choices(model)
+                histories.append(history)
+                bar.update()
+    return Trained(views, view_weights, prior_weight, choices, _mean_history(histories, measured))
+
+
+def _validate(
+    trainers: list[ViewTrainer | None],
+    folds: list[np.ndarray],
+    key: PRNGKeyArray,
+    rng: np.random.RandomState,
+    bar: tqdm,
+) -> tuple[np.ndarray, Evidence, list[Familiar | None]]:
+    """The held-out rows, the evidence on them from models that did not see them, and how strange they seemed."""
+    n_classes = next(trainer.n_classes for trainer in trainers if trainer)
+    tested = [np.flatnonzero(fold)[some_rows(int(fold.sum()), _MOST_HELD, rng)] for fold in folds]
+    length = max(map(len, tested))
+    evidence = []
+    measures: list[list[np.ndarray]] = [[np.zeros((0, 3))] for _ in trainers]
+    for fold, held in zip(folds, tested, strict=True):
+        opinions = [no_opinion(len(held), n_classes)] * len(trainers)
+        for position, trainer in enumerate(trainers):
+            if trainer and (trainer.present & ~fold).any():
+                model, _ = trainer.learn(~fold, trainer.fold_steps, key, rng)
+                rows = trainer.rows_at(held)
+                errors = model.errors(rows, length)
+                opinions[position] = Opinion(trainer.present[held], errors, model.state.class_counts)
+                measures[position].append(strangeness(model, trainer.screen.gaussian, rows, errors[0]))
+            bar.update(trainer is not None)
+        evidence.append(Evidence.of(opinions))
+    errors, possible = zip(*evidence, strict=True)
+    familiar = [
+        Familiar.of(found, ALARM_SHARE / len(trainers)) if len(found) >= _LEAST_HELD else None
+        for found in map(np.concatenate, measures)
+    ]
+    return np.concatenate(tested), Evidence(np.concatenate(errors, axis=2), np.concatenate(possible)), familiar
+
+
+def _weigh(
+    evidence: Evidence, held: np.ndarray, labels: np.ndarray, weights: np.ndarray, usual: np.ndarray
+) -> tuple[np.ndarray, float]:
+    """The weights of each view's two errors, and that of the classes' log frequencies."""
+    totals = np.bincount(labels, weights, evidence.possible.shape[1])
+    log_shares = np.broadcast_to(np.log(totals / totals.sum() + 1e-30), evidence.possible.shape)
+    kinds = np.concatenate([-evidence.errors.reshape(-1, *log_shares.shape), log_shares[None]])
+    shares = weights[held] / weights[held].mean()
+    factors = calibrate(kinds, evidence.possible, labels[held], shares, np.append(usual, 0.7))
+    return factors[:-1].reshape(usual.shape), factors[-1]
+
+
+def _mean_history(histories: list, trainers: list[ViewTrainer]) -> MultiViewInfo:
+    counts = [len(trainer.rows) for trainer in trainers]
+    mean = jax.tree.map(lambda *figures: np.average(figures, 0, counts).astype(figures[0].dtype), *histories)
+    return MultiViewInfo(**vars(mean), decorrelation=np.zeros_like(mean.loss))  # type: ignore[arg-type]

@@ -1,0 +1,146 @@
+"""Settles one view's rule, features and dictionaries, and learns its models."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import PRNGKeyArray
+
+from ...classify.fddl import FDDL, FDDLInfo
+from .choosing import USUAL_WEIGHTS, choose_recipe
+from .features import Features, Recipe
+from .model import ViewModel
+from .rows import repeated_by_weight
+from .scaling import Scale
+from .screen import Screen
+
+_SPARSE_SHARE = 0.7  # A view with more zeros than this holds counts or flags.
+_FEW_PER_CLASS = 50
+_MOST_ATOMS = 4096
+_MOST_GLOBAL_CLASSES = 50
+_LARGE = 8192  # Rows. A larger table feeds more atoms, and compiling for each view costs it less than padding would.
+_PLAIN_WEIGHTS = (10.0, 0.0)
+
+
+class Settings(NamedTuple):
+    """The estimator's. None leaves the choice to the data."""
+
+    atoms_per_class: int | None
+    l1: float | None
+    fisher: float | None
+    mean_weight: float | None
+    local: bool | None
+    steps: int
+    landmarks: int
+    calibrate: bool
+    plain: bool
+    progress: bool
+
+
+@dataclasses.dataclass
+class ViewTrainer:
+    """The rows that have a view, from which the folds' models and the final one are learned."""
+
+    present: np.ndarray  # For each row of the table.
+    rows: np.ndarray
+    labels: np.ndarray
+    weights: np.ndarray
+    n_classes: int
+    screen: Screen
+    settings: Settings
+    is_sparse: bool
+    recipe: Recipe | None  # None for the papers' features.
+
+    @staticmethod
+    def of(
+        readings: np.ndarray,
+        labels: np.ndarray,
+        weights: np.ndarray,
+        n_classes: int,
+        settings: Settings,
+        rng: np.random.RandomState,
+    ) -> "ViewTrainer | None":
+        """None if no row has the view."""
+        present = ~np.isnan(readings).all(1)
+        if not present.any():
+            return None
+        readings = readings if present.all() else readings[present]
+        screen = Screen.of(readings, rng)
+        is_sparse = np.sum(readings == 0) > _SPARSE_SHARE * np.sum(~np.isnan(readings))
+        # With more columns than rows there is no scatter to whiten by, and classes do well to share their atoms.
+        is_undersampled = len(readings) < min(np.count_nonzero(screen.factors), _FEW_PER_CLASS * n_classes)
+        suits_global = is_undersampled and n_classes <= _MOST_GLOBAL_CLASSES and not settings.local
+        recipe = None if settings.plain or suits_global else Recipe(Scale.COSINE if is_sparse else Scale.STANDARD)
+        rows = screen.completed(readings, np.float32)
+        return ViewTrainer(
+            present, rows, labels[present], weights[present], n_classes, screen, settings, is_sparse, recipe
+        )
+
+    def choose(self, places: np.ndarray, rng: np.random.RandomState) -> None:
+        if self.recipe and self.settings.calibrate:
+            self.recipe = choose_recipe(
+                self.rows, self.labels, self.weights, places[self.present], self.recipe, self.settings.landmarks, rng
+            )
+
+    def rows_at(self, positions: np.ndarray) -> np.ndarray:
+        """Of the table's rows at these positions, those that have the view."""
+        return self.rows[(np.cumsum(self.present) - 1)[positions[self.present[positions]]]]
+
+    @property
+    def usual_weights(self) -> tuple[float, float]:
+        return USUAL_WEIGHTS if self.recipe else _PLAIN_WEIGHTS
+
+    @property
+    def fold_steps(self) -> int:
+        """Dictionaries that start from the rows gain most in their first steps."""
+        return min(self.settings.steps, 4) if self._fddl().local else self.settings.steps
+
+    def _fddl(self) -> FDDL:
+        """Its shape follows the whole table, so that views share their compiled code."""
+        local = self.recipe is not None if self.settings.local is None else self.settings.local
+        count = len(self.present)
+        atoms = min(128 if count > _LARGE else 64, _power_of_two(2 * count / self.n_classes))
+        atoms = max(min(atoms, _power_of_two(_MOST_ATOMS / self.n_classes)), 8)
+        usual = (atoms, 0.03, 0.01, 0.0) if local else (20, 0.01, 0.05, 0.3)
+        chosen: list[Any] = [
+            default if given is None else given for given, default in zip(self.settings[:4], usual, strict=True)
+        ]
+        return FDDL(self.n_classes, *chosen[:3], local=local, mean_weight=chosen[3])
+
+    def learn(
+        self, used: np.ndarray, steps: int, key: PRNGKeyArray, rng: np.random.RandomState
+    ) -> tuple[ViewModel, FDDLInfo]:
+        """From those of the table's rows that are `used`."""
+        kept = np.flatnonzero(used[self.present])
+        kept = kept[repeated_by_weight(self.labels[kept], self.weights[kept], rng)]
+        rows = self.rows[kept]
+        labels = self.labels[kept]
+        count = len(self.present)
+        if self.recipe is None:
+            features = Features.plain(rows, self.is_sparse)
+            width = rows.shape[1]
+        else:
+            landmarks = min(self.settings.landmarks, 128 * (count // 128 + 1))
+            features = Features.of(rows, labels, self.n_classes, self.recipe, landmarks, rng)
+            width = 16 * ((landmarks or rows.shape[1]) // 16 + 1)
+        shape = count if count <= _LARGE else 0, width
+        return ViewModel.learned(features, self._fddl(), rows, labels, shape, key, steps)
+
+    def choices(self, model: ViewModel) -> dict[str, Any]:
+        features, fddl, _ = model
+        recipe = self.recipe or Recipe(features.scaling.scale)
+        return {
+            "rule": "local" if fddl.local else "global",
+            "scale": recipe.scale.value,
+            "metric": recipe.metric.value,
+            "landmarks": len(features.kernel.landmarks) if features.kernel else 0,
+            "sharpness": recipe.sharpness if features.kernel else None,
+            "ridge": None if features.whitener is None else recipe.ridge,
+            "atoms_per_class": fddl.atoms_per_class,
+            **{name: float(f"{getattr(fddl, name):.6g}") for name in ("l1", "fisher", "mean_weight")},
+        }
+
+
+def _power_of_two(limit: float) -> int:
+    """The largest that is no more than `limit`, and at least 1."""
+    return 1 << max(int(limit).bit_length() - 1, 0)

@@ -1,0 +1,76 @@
+"""Reads a fitted view's raw columns, and joins the evidence of several views."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from ...classify.multiview import merged_errors
+from .model import ViewModel
+from .novelty import Familiar, strangeness
+from .screen import Screen
+
+
+class Opinion(NamedTuple):
+    """What one view makes of some rows."""
+
+    present: np.ndarray
+    errors: np.ndarray  # As from `ViewModel.errors`, for the rows that are `present`.
+    class_counts: np.ndarray
+
+
+class Witness(Protocol):
+    def opinion(self, readings: np.ndarray) -> Opinion: ...
+
+
+def no_opinion(count: int, n_classes: int) -> Opinion:
+    return Opinion(np.zeros(count, bool), np.zeros((2, 0, n_classes)), np.zeros(n_classes))
+
+
+class View(NamedTuple):
+    """All that is kept of a view. One that no training row had is just its number of classes."""
+
+    n_classes: int
+    screen: Screen | None = None
+    model: ViewModel | None = None
+    references: np.ndarray | None = None
+    familiar: Familiar | None = None
+
+    def believable(self, readings: np.ndarray) -> np.ndarray:
+        """The readings, with NaN for the wild ones."""
+        return readings if self.screen is None else np.where(self.screen.wild(readings), np.nan, readings)
+
+    def opinion(self, readings: np.ndarray) -> Opinion:
+        if self.screen is None or self.model is None:
+            return no_opinion(len(readings), self.n_classes)
+        readings = self.believable(readings)
+        present = ~np.isnan(readings).all(1)
+        errors = self.model.errors(self.screen.completed(readings[present], readings.dtype))
+        return Opinion(present, errors, self.model.state.class_counts)
+
+    def novelty(self, readings: np.ndarray) -> np.ndarray:
+        """NaN where it cannot tell. Wild readings stand as they are, since a new fault may look like one."""
+        scores = np.full(len(readings), np.nan)
+        if self.screen is not None and self.model is not None and self.familiar is not None:
+            present = ~np.isnan(readings).all(1)
+            rows = self.screen.completed(readings[present], readings.dtype)
+            measures = strangeness(self.model, self.screen.gaussian, rows, self.model.errors(rows)[0])
+            scores[present] = self.familiar.novelty(measures)
+        return scores
+
+
+class Evidence(NamedTuple):
+    errors: np.ndarray  # (2, views, rows, classes), finite, and 0 where a row lacks a view.
+    possible: np.ndarray  # (rows, classes): False for a class that none of the row's views has seen.
+
+    @staticmethod
+    def of(opinions: Sequence[Opinion]) -> "Evidence":
+        present = np.stack([opinion.present for opinion in opinions], axis=1)
+        counts = [opinion.class_counts for opinion in opinions]
+        errors = np.zeros((2, len(opinions), len(present), len(counts[0])))
+        for position, opinion in enumerate(opinions):
+            errors[:, position, opinion.present] = opinion.errors
+        with np.errstate(invalid="ignore"):
+            merged = np.stack([merged_errors(list(kind), present, counts).swapaxes(0, 1) for kind in errors])
+        possible = np.isfinite(merged[0, 0]) | ~present.any(1, keepdims=True)
+        return Evidence(np.where(np.isfinite(merged), merged, 0), possible)
