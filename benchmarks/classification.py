@@ -7,16 +7,15 @@ import numpy as np
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import f1_score
-from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import Normalizer, StandardScaler
-from sklearn.svm import SVC
+from sklearn.preprocessing import StandardScaler
 
 import jaxdict as jd
 from jaxdict.sklearn import FDDLClassifier, MixedRateClassifier
 
 from . import data
 from .harness import KEY, Contender, ours, print_table, race, threaded
+from .rivals import rivals
 
 FACES = jd.FDDL(38, 20, l1=0.001, fisher=0.01, mean_weight=0.0)  # By cross-validation within one training set.
 # The file, its views, the share to train on, and the number of splits.
@@ -99,12 +98,16 @@ def fddl(options):
 
 def faces(options):
     """Accuracy (macro F1) on YaleB with 32 training images a person, over 10 splits."""
-    splits, src = [_face_split(options, seed) for seed in range(options.size(10))], jd.SRC(38)
-    rows = [
-        ["FDDL", _summary([(truth, FACES.predict(_learn_faces(X, y), test)) for X, y, test, truth in splits])],
-        ["SRC", _summary([(truth, src.predict(src.init(X, y), test)) for X, y, test, truth in splits])],
-    ]
-    print_table(["", "YaleB"], rows)
+    splits = [_face_split(options, seed) for seed in range(options.size(10))]
+    src = jd.SRC(38)
+    rules = {"FDDL": lambda X, y, test: FACES.predict(_learn_faces(X, y), test)}
+    rules["SRC"] = lambda X, y, test: src.predict(src.init(X, y), test)
+    rules = {name: rule for name, rule in rules.items() if name not in options.skip}
+    scores = {
+        name: _summary([(truth, rule(X, y, test)) for X, y, test, truth in splits]) for name, rule in rules.items()
+    }
+    scores |= _scores(options, {"jaxdict": FDDLClassifier(random_state=0), **rivals()}, splits)
+    print_table(["", "YaleB"], scores.items())
 
 
 def _splits(options, name, rates=None):
@@ -122,48 +125,41 @@ def _splits(options, name, rates=None):
     return sizes, splits
 
 
-def _scores(models, splits):
-    run = threaded(
-        lambda: [_summary([(truth, model.fit(X, y).predict(test)) for X, y, test, truth in splits]) for model in models]
-    )
-    return run()
+def _scores(options, models, splits):
+    def score(model):
+        return _summary([(truth, model.fit(X, y).predict(test)) for X, y, test, truth in splits])
+
+    return {name: threaded(score)(model) for name, model in models.items() if name not in options.skip}
 
 
-def _ours(sizes):
-    plain = {"atoms_per_class": 10, "landmarks": 0, "calibrate": False}
-    return [MixedRateClassifier(sizes, random_state=0), MixedRateClassifier(sizes, random_state=0, **plain)]
+def _compare(options, cases, others):
+    """Ours and the rivals, which see the views joined. `others(name)` gives some more."""
+    rows = {}
+    for title, (name, rates) in cases.items():
+        sizes, splits = _splits(options, name, rates)
+        models = {
+            "jaxdict": MixedRateClassifier(sizes, random_state=0),
+            "plain": MixedRateClassifier(sizes, atoms_per_class=10, plain=True, random_state=0),
+        }
+        rows[title] = _scores(options, models | rivals() | others(name), splits)
+    print_table(["", *rows[title]], ([title, *scores.values()] for title, scores in rows.items()))
 
 
 def all_views(options):
-    """Accuracy (macro F1) with every view present, against classifiers on the joined views."""
-    rows = []
-    for name in SETS:
-        sizes, splits = _splits(options, name)
-        scaler = StandardScaler if name in ("Digits", "SensIT") else Normalizer
-        # Logistic regression does best on word counts as they are.
-        logistic = make_pipeline(*[scaler()] * (scaler is StandardScaler), LogisticRegression(max_iter=1000))
-        rows.append(
-            [name, *_scores([*_ours(sizes), make_pipeline(scaler(), KNeighborsClassifier()), logistic], splits)]
-        )
-    print_table(["", "MixedRateClassifier", "plain rule", "kNN", "logistic regression"], rows)
+    """Accuracy (macro F1) with every view present."""
+
+    def logistic(name):
+        scalers = [StandardScaler()] if name in ("Digits", "SensIT") else []  # It does best on word counts as they are.
+        return {"logistic": make_pipeline(*scalers, LogisticRegression(max_iter=1000))}
+
+    _compare(options, {name: (name, None) for name in SETS}, logistic)
 
 
 def mixed_rates(options):
     """Accuracy (macro F1) when views are dropped at random, against filling them in."""
-    rows, strategies = [], ("mean", "median")
-    for name, rates in RATES:
-        sizes, splits = _splits(options, name, rates)
-        plain = FDDLClassifier(10, landmarks=0, calibrate=False, random_state=0)
-        filled = [
-            make_pipeline(SimpleImputer(strategy=how), StandardScaler(), model)
-            for model in (plain, SVC())
-            for how in strategies
-        ]
-        rows.append(
-            [f"{name} {'/'.join(f'{100 * rate:.0f}' for rate in rates)}", *_scores(_ours(sizes) + filled, splits)]
-        )
-    rivals = [f"{how}-filled {model}" for model in ("FDDL", "SVM") for how in strategies]
-    print_table(["", "MixedRateClassifier", "plain rule", *rivals], rows)
+    cases = {f"{name} {'/'.join(f'{100 * rate:.0f}' for rate in rates)}": (name, rates) for name, rates in RATES}
+    filled = make_pipeline(SimpleImputer(), FDDLClassifier(10, plain=True, random_state=0))
+    _compare(options, cases, lambda name: {"filled plain": filled})
 
 
 BENCHMARKS = [fddl, faces, all_views, mixed_rates]

@@ -62,9 +62,9 @@ def ours(run, score):
 def threaded(run):
     """For peers that rely on BLAS for their threads."""
 
-    def with_threads():
+    def with_threads(*arguments):
         with threadpool_limits(CORES):
-            return run()
+            return run(*arguments)
 
     return with_threads
 

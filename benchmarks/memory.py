@@ -16,7 +16,7 @@ def _measure(job, options):
     return [job.__doc__, f"{resident_megabytes():.0f}", f"{seconds:.1f}", outcome]
 
 
-def _report(options, *jobs):
+def report(options, *jobs):
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
         rows = [pool.apply(_measure, (job, options)) for job in jobs]
     print_table(["", "peak of the process, MB", "seconds, with compiling", ""], rows)
@@ -43,7 +43,7 @@ def _encode_in_jax(options):
 
 def memory(options):
     """Peak memory of denoising and coding at large sizes."""
-    _report(options, _denoise, _encode, _encode_in_jax)
+    report(options, _denoise, _encode, _encode_in_jax)
 
 
 def _large_ksvd(options):
@@ -55,7 +55,7 @@ def _large_ksvd(options):
 
 def large_dictionary(options):
     """Peak memory of learning 32,768 atoms, whose Gram matrix alone would take 4.3 GB."""
-    _report(options, _large_ksvd)
+    report(options, _large_ksvd)
 
 
 def _stream(options):
@@ -77,7 +77,7 @@ def _stream(options):
 
 def stream(options):
     """Peak memory and stability of online learning over a long stream, in float32."""
-    _report(options, _stream)
+    report(options, _stream)
 
 
 BENCHMARKS = [memory, large_dictionary, stream]

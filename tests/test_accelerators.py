@@ -37,6 +37,12 @@ def classified(D, X):
     return FDDL.class_errors(state, X), jd.fisher_codes(FDDL, D, X, LABELS)
 
 
+def classified_locally(D, X):
+    fddl = jd.FDDL(3, 8, local=True)
+    state, _ = jd.fit(fddl, fddl.init(KEY, X, LABELS, MASK), X, labels=LABELS, mask=MASK, key=KEY, steps=2)
+    return fddl.class_errors(state, X)
+
+
 def classified_by_views(D, X):
     multi, views, labels, src = jd.MultiView(FDDL, 0.1), (X, -X), (LABELS, LABELS), jd.SRC(3)
     state, _ = multi.step(multi.init(KEY, views, labels), views, labels=labels, key=KEY)
@@ -71,6 +77,7 @@ DIFFERENTIABLE = {
     "ksvd-exact": learned(jd.KSVD(exact=True)),
     "block-descent": learned(jd.BlockDescent(), jd.Lasso(0.1), batch_size=16),
     "fddl": classified,
+    "fddl-local": classified_locally,
     "layers": layered,
     "sensing": lambda D, X: jd.recover_blocks(OMP, D, jd.sense_blocks(X, SENSING, (4, 4)), SENSING, X.shape, (4, 4)),
 }
@@ -130,7 +137,7 @@ def test_other_functions(name):
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, np.complex64])
 def test_types_are_never_mixed_when_64_bits_are_on(x64, dtype):
-    real_only = ("omp-positive", "fddl", "multi-view", "layers") if dtype == np.complex64 else ()
+    real_only = ("omp-positive", "fddl", "fddl-local", "multi-view", "layers") if dtype == np.complex64 else ()
     with jd.native.disabled():
         for name, function in (DIFFERENTIABLE | OTHERS).items():
             if name not in real_only:

@@ -186,12 +186,13 @@ def test_through_reconstruct():
 
 
 @pytest.mark.slow
-def test_through_fddl():
+@pytest.mark.parametrize("local", [False, True])
+def test_through_fddl(local):
     X, labels = labelled(0, 6, (8, 6))
-    start = jd.FDDL(2, 2).init(KEY, X.astype(float), labels)
+    start = jd.FDDL(2, 2, local=local).init(KEY, X.astype(float), labels)
 
     def errors(X, l1, fisher):
-        fddl = jd.FDDL(2, 2, l1, fisher)
+        fddl = jd.FDDL(2, 2, l1, fisher, local=local)
         return fddl.class_errors(jd.fit(fddl, start, X, labels=labels, key=KEY, steps=2)[0], X)
 
     check(errors, X.astype(float), 0.05, 0.1, order=1)

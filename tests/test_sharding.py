@@ -98,9 +98,10 @@ def test_fit(mode, path, name):
     compare(mode, learn, X, MASK)
 
 
+@pytest.mark.parametrize("local", [False, slow(True)])
 @pytest.mark.parametrize("mode", [slow("explicit"), slow("auto"), "shard_map"])
-def test_fddl(mode):
-    fddl = jd.FDDL(3, 3)
+def test_fddl(mode, local):
+    fddl = jd.FDDL(3, 3, local=local)
 
     def learn(X, labels):
         state, history = jd.fit(fddl, fddl.init(KEY, X, labels), X, labels=labels, key=KEY, steps=3)

@@ -4,8 +4,8 @@ from .._core.extras import require_extra
 
 require_extra("sklearn", "sklearn")
 
-from .classification import Explanation, FDDLClassifier
+from .classification import FDDLClassifier, MixedRateClassifier
 from .decomposition import DictionaryLearning, SparseCoder
-from .mixed_rates import MixedRateClassifier
+from .tables.explaining import Explanation
 
 __all__ = ["DictionaryLearning", "Explanation", "FDDLClassifier", "MixedRateClassifier", "SparseCoder"]

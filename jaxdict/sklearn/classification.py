@@ -1,58 +1,27 @@
 """Fisher dictionary classifiers for raw tables."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 from scipy.special import log_softmax, softmax
 from sklearn.base import BaseEstimator, ClassifierMixin
-from sklearn.utils import check_random_state, compute_class_weight
+from sklearn.utils import check_random_state
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, check_consistent_length, check_is_fitted, column_or_1d, validate_data
 
-from .._core.checks import as_count
-from ..classify.fddl import FDDL, FDDLState
+from .._core.checks import as_count, as_shape
+from ..classify.fddl import FDDL
 from ..classify.multiview import MultiViewState
 from .common import unmasked
 from .features import FirstReleaseView
-from .tables.explaining import column_parts
+from .tables.explaining import Explanation, explain, labelled_like
+from .tables.reading import NUMBERS, as_frame, by_name, checked_weights, class_weights, name_row
 from .tables.training import train
 from .tables.view_training import Settings
 from .tables.views import Evidence, View, Witness
 
-NUMBERS: dict[str, Any] = {"dtype": [np.float64, np.float32], "ensure_all_finite": False}
 _CHUNK_ENTRIES = 1 << 21
-
-
-class Explanation(NamedTuple):
-    """Why each row got its label. In every row, `log_odds` is `prior` plus the sum of `views`, or of `columns`.
-
-    For a pandas frame, these are series and frames with its index. Otherwise they are arrays.
-
-    Attributes:
-        label: What `predict` gives.
-        rival: The class that it is compared with.
-        log_odds: Of `label` over `rival`.
-        prior: The part that comes from the classes' frequencies and weights.
-        views: Each view's part, `(samples, views)`. It is exact, and 0 for an absent view.
-        columns: Each column's share of its view's part, `(samples, columns)`, view after view. It is 0 for a missing
-            or wild reading, and negative for one that speaks for the rival.
-        wild: True for each reading that was taken for missing.
-
-    Examples:
-        >>> X, y = [[1, 20], [2, 21], [8, 50], [9, 48]], ["low", "low", "high", "high"]
-        >>> why = jd.sklearn.FDDLClassifier(random_state=0).fit(X, y).explain([[8, -9999]])
-        >>> why.label.tolist(), why.wild.tolist()
-        (['high'], [[False, True]])
-    """
-
-    label: Any
-    rival: Any
-    log_odds: Any
-    prior: Any
-    views: Any
-    columns: Any
-    wild: Any
 
 
 class FDDLClassifier(ClassifierMixin, BaseEstimator):
@@ -143,20 +112,20 @@ class FDDLClassifier(ClassifierMixin, BaseEstimator):
         check_consistent_length(table, y)
         check_classification_targets(y)
         classes, labels = np.unique(y, return_inverse=True)
-        weights = _checked_weights(sample_weight, len(y))
+        weights = checked_weights(sample_weight, len(y))
         totals = np.bincount(labels, weights)
-        class_weights = _class_weights(self.class_weight, classes, y, totals)
+        odds = class_weights(self.class_weight, classes, y, totals)
 
         trained = train(table, sizes, labels, weights, settings, check_random_state(self.random_state))
         self.classes_ = classes
         self.n_iter_ = settings.steps
         self.views_: Sequence[Witness] = trained.views
         self.choices_ = dict(zip(self._view_names(len(sizes)), trained.choices, strict=True))
-        self.state_ = MultiViewState(tuple(map(_state_of, trained.views, sizes)))
+        self.state_ = MultiViewState(tuple(map(View.state, trained.views, sizes)))
         self.history_ = trained.history
         self.view_weights_, self.centroid_weights_ = trained.weights
         with np.errstate(divide="ignore"):
-            self.intercept_ = np.log((totals > 0) * (totals / totals.sum()) ** trained.prior_weight * class_weights)
+            self.intercept_ = np.log((totals > 0) * (totals / totals.sum()) ** trained.prior_weight * odds)
         return self
 
     def predict(self, X: Any) -> np.ndarray:
@@ -223,35 +192,14 @@ class FDDLClassifier(ClassifierMixin, BaseEstimator):
         views = self._present_day_views("explain")
         if len(self.classes_) < 2 or (against is not None and against not in self.classes_.tolist()):
             raise ValueError(f"explain needs two classes, and against must be one of {self.classes_}, got {against!r}")
-        chunks = [self._explain_chunk(views, *chunk, against) for chunk in self._scored_chunks(X)]
+        weights = np.stack([self.view_weights_, self.centroid_weights_], axis=1)
+        rival = None if against is None else self.classes_.tolist().index(against)
+        chunks = [explain(views, weights, self.classes_, rival, *chunk) for chunk in self._scored_chunks(X)]
         explanation = Explanation(*map(np.concatenate, zip(*chunks, strict=True)))
         if not hasattr(X, "iloc"):
             return explanation
-        frame = _as_frame(X)
-        names = self._column_names(frame)
-        *singles, by_view, by_column, wild = explanation
-        return Explanation(
-            *(frame.assign(**{"_": values})["_"].rename(name) for name, values in zip(Explanation._fields, singles)),
-            type(frame)(by_view, frame.index, list(self.choices_)),
-            *(type(frame)(values, frame.index, names) for values in (by_column, wild)),
-        )
-
-    def _explain_chunk(
-        self, views: list[View], parts: list[np.ndarray], errors: np.ndarray, scores: np.ndarray, against: Any
-    ) -> Explanation:
-        pairs = np.argsort(-scores, axis=1, kind="stable")[:, :2]
-        if against is not None:
-            rival = self.classes_.tolist().index(against)
-            pairs[pairs[:, 0] != rival, 1] = rival
-        rows = np.arange(len(pairs))
-        by_view = errors[:, rows, pairs[:, 1]] - errors[:, rows, pairs[:, 0]]
-        weights = np.stack([self.view_weights_, self.centroid_weights_], axis=1)
-        believable = [view.believable(part) for view, part in zip(views, parts, strict=True)]
-        by_column = [column_parts(*each, pairs) for each in zip(views, weights, believable, by_view, strict=True)]
-        log_odds = scores[rows, pairs[:, 0]] - scores[rows, pairs[:, 1]]
-        wild = np.isnan(np.hstack(believable)) & ~np.isnan(np.hstack(parts))
-        label, other = self.classes_[pairs.T]
-        return Explanation(label, other, log_odds, log_odds - by_view.sum(0), by_view.T, np.hstack(by_column), wild)
+        frame = as_frame(X)
+        return labelled_like(frame, explanation, list(self.choices_), self._column_names(frame))
 
     def _present_day_views(self, method: str) -> list[View]:
         check_is_fitted(self, "views_")
@@ -266,7 +214,7 @@ class FDDLClassifier(ClassifierMixin, BaseEstimator):
         table, sizes = self._checked(X, reset=False)
         is_known = np.repeat([state.class_counts.any() for state in self.state_.views], sizes)
         if not is_known.all() and len(rows := np.flatnonzero(np.isnan(table[:, is_known]).all(1))):
-            raise ValueError(f"{_name_row(X, rows[0])} of X has only views that no training row had")
+            raise ValueError(f"{name_row(X, rows[0])} of X has only views that no training row had")
         size = max(_CHUNK_ENTRIES // max(table.shape[1], self.landmarks, 4 * len(sizes) * len(self.classes_)), 1)
         for start in range(0, len(table), size):
             yield np.split(table[start : start + size], np.cumsum(sizes)[:-1], axis=1)
@@ -297,11 +245,9 @@ class FDDLClassifier(ClassifierMixin, BaseEstimator):
         return getattr(self, "feature_names_in_", frame.columns)
 
     def _checked(self, X: Any, reset: bool) -> tuple[np.ndarray, list[int]]:
-        table, sizes = self._table(X if reset else _as_frame(X), reset)
+        table, sizes = self._table(X if reset else as_frame(X), reset)
         if len(empty := np.flatnonzero(np.isnan(table).all(1))):
-            raise ValueError(
-                f"{_name_row(X, empty[0])} of X has nothing measured; drop such rows ({len(empty)} in all)"
-            )
+            raise ValueError(f"{name_row(X, empty[0])} of X has nothing measured; drop such rows ({len(empty)} in all)")
         return table, sizes
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -319,40 +265,92 @@ class FDDLClassifier(ClassifierMixin, BaseEstimator):
         return tags
 
 
-def _as_frame(X: Any) -> Any:
-    """A series whose index holds names is one row of a frame."""
-    is_row = hasattr(X, "iloc") and X.ndim == 1 and all(isinstance(name, str) for name in X.index)
-    return X.to_frame().T if is_row else X
+class MixedRateClassifier(FDDLClassifier):
+    """Classifies rows of one wide table whose groups of columns, or views, are measured at different rates.
 
+    A view that was not measured in a row is all NaN there, as an outer join on time leaves it. No view is imputed, and
+    no row is dropped. After `fit`, a frame may lack the columns of whole views. The other arguments are those of
+    `FDDLClassifier`.
 
-def _name_row(X: Any, position: np.integer) -> str:
-    return f"row {position}" + (f" (index {_as_frame(X).index[position]})" if hasattr(X, "iloc") else "")
+    Args:
+        view_sizes: The number of columns in each view, from left to right.
+        view_columns: Or, for a DataFrame, each view's column names, as a list or a dict of lists.
+            Other columns are ignored. With neither, the table is one view.
 
+    Examples:
+        >>> X, y = [[1, 20], [2, np.nan], [8, 50], [9, np.nan]], ["low", "low", "high", "high"]
+        >>> jd.sklearn.MixedRateClassifier((1, 1), random_state=0).fit(X, y).predict([[8, np.nan]]).tolist()
+        ['high']
 
-def _checked_weights(sample_weight: Any, count: int) -> np.ndarray:
-    if sample_weight is None:
-        return np.ones(count)
-    given = np.full(count, sample_weight) if np.isscalar(sample_weight) else sample_weight
-    weights = check_array(given, ensure_2d=False, dtype=float, input_name="sample_weight")
-    if weights.shape != (count,):
-        raise ValueError(f"sample_weight must have one for each of {count} rows, got shape {weights.shape}")
-    if weights.min() < 0 or not weights.any():
-        raise ValueError(f"sample_weight must not be negative or all zero, got {weights.min()} to {weights.max()}")
-    return weights
+    References:
+        [Yang et al. 2019](references.md#classification).
+    """
 
+    def __init__(
+        self,
+        view_sizes: Sequence[int] | None = None,
+        *,
+        view_columns: Sequence[Sequence[Any]] | Mapping[Any, Sequence[Any]] | None = None,
+        atoms_per_class: int | None = None,
+        l1: float | None = None,
+        fisher: float | None = None,
+        mean_weight: float | None = None,
+        local: bool | None = None,
+        max_iter: int = 10,
+        landmarks: int = 512,
+        calibrate: bool = True,
+        plain: bool = False,
+        class_weight: Mapping[Any, float] | str | None = None,
+        progress: bool = False,
+        random_state: Any = None,
+    ) -> None:
+        self.view_sizes = view_sizes
+        self.view_columns = view_columns
+        super().__init__(
+            atoms_per_class,
+            l1=l1,
+            fisher=fisher,
+            mean_weight=mean_weight,
+            local=local,
+            max_iter=max_iter,
+            landmarks=landmarks,
+            calibrate=calibrate,
+            plain=plain,
+            class_weight=class_weight,
+            progress=progress,
+            random_state=random_state,
+        )
 
-def _class_weights(class_weight: Any, classes: np.ndarray, y: np.ndarray, totals: np.ndarray) -> np.ndarray:
-    if isinstance(class_weight, str) and class_weight == "balanced":
-        return totals.mean() / np.where(totals > 0, totals, np.inf)
-    weights = compute_class_weight(class_weight, classes=classes, y=y)
-    if not (np.isfinite(weights).all() and weights.min() >= 0 and (weights * totals).any()):
-        raise ValueError(f"class_weight must be finite, and not negative or all zero, got {class_weight}")
-    return weights
+    def _table(self, X: Any, reset: bool) -> tuple[np.ndarray, list[int]]:
+        is_frame = hasattr(X, "columns")
+        if self.view_columns is not None and (self.view_sizes is not None or not is_frame):
+            raise ValueError("view_columns needs X to be a DataFrame, and view_sizes to be None")
+        if self.view_columns is not None and reset:
+            self.n_features_in_ = len(X.columns)
+            self.feature_names_in_ = np.array(X.columns, object)
+            if not all(isinstance(name, str) for name in X.columns):
+                del self.feature_names_in_
+            return by_name(X, self._groups(), needs_all=True)
+        if not reset and is_frame and (groups := self._groups()):
+            return by_name(X, groups, needs_all=False)
 
+        table, whole = super()._table(X, reset)
+        sizes = list(as_shape("view_sizes", whole if self.view_sizes is None else self.view_sizes))
+        if sum(sizes) != table.shape[1]:
+            raise ValueError(f"view_sizes must add up to the {table.shape[1]} columns of X, got {self.view_sizes}")
+        return table, sizes
 
-def _state_of(view: View, size: int) -> FDDLState:
-    if view.model is not None:
-        return view.model.state
-    n_classes = view.n_classes
-    shapes = (n_classes, size), (n_classes, n_classes), (n_classes,), (0, n_classes)
-    return FDDLState(*(np.zeros(shape, np.float32) for shape in shapes))  # type: ignore[arg-type]
+    def _groups(self) -> list[list[Any]]:
+        """Each view's column names, or nothing if they are not known."""
+        if self.view_columns is not None:
+            groups = self.view_columns.values() if isinstance(self.view_columns, Mapping) else self.view_columns
+            return [[group] if isinstance(group, str) else list(group) for group in groups]
+        if self.view_sizes is None or not hasattr(self, "feature_names_in_"):
+            return []
+        return [list(names) for names in np.split(self.feature_names_in_, np.cumsum(self.view_sizes)[:-1])]
+
+    def _view_names(self, count: int) -> list[Any]:
+        return list(self.view_columns if isinstance(self.view_columns, Mapping) else range(count))
+
+    def _column_names(self, frame: Any) -> Any:
+        return [name for group in self._groups() for name in group] or super()._column_names(frame)

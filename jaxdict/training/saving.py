@@ -50,6 +50,11 @@ def to_arrays(state: Any) -> dict[str, np.ndarray]:
     arrays = {}
     types = {}
     for name, leaf in _named_leaves(state).items():
+        if hasattr(leaf, "get_params"):
+            raise ValueError(
+                f"save writes arrays, and {type(leaf).__name__} is an estimator; store it by pickle or joblib.dump, "
+                'as the manual\'s page on classification shows under "Storing a model"'
+            )
         if isinstance(leaf, jax.Array) and not (leaf.is_fully_addressable or leaf.is_fully_replicated):
             leaf = process_allgather(leaf, tiled=True)
         if np.ma.is_masked(leaf):

@@ -4,21 +4,20 @@ import functools
 from collections.abc import Iterable
 
 import numpy as np
-from threadpoolctl import threadpool_limits
 
-from .calibration import calibrate, losses
+from .calibration import HeldOut
 from .features import Features, Recipe
 from .folds import held_out
 from .lifting import Kernel, Scatter, choose_landmarks, inverse_root
 from .rows import by_class, some_of_each, some_rows
 from .scaling import Metric, Scale, Scaling
 
-USUAL_WEIGHTS = (20.0, 3.0)  # These turn class errors, and distances from the centroids, into rough log odds.
+USUAL_WEIGHTS = (20.0, 6.0)  # These turn class errors, and distances from the centroids, into rough log odds.
 _FOLDS = 3
 _TRAINING_ROWS = 1800
 _HELD_ROWS = 1200
 _LANDMARKS = 192
-_ATOMS = 64
+_ATOMS = 128
 _SHARPNESSES = (0.08, 0.3, 1.0)
 _RIDGES = (0.01, 0.1, 1.0)
 _DOUBT = 0.5  # A rival has to win by this many standard errors.
@@ -39,11 +38,8 @@ class Trial:
         count = len(self.labels)
         scaling = Scaling.of(self.rows[:count], self.labels, scale, metric, np.random.RandomState(self.seed))
         scaled = scaling(self.rows)
-        return (
-            scaling,
-            scaled,
-            choose_landmarks(scaled[:count], self.labels, landmarks, np.random.RandomState(self.seed)),
-        )
+        points = choose_landmarks(scaled[:count], self.labels, landmarks, np.random.RandomState(self.seed))
+        return scaling, scaled, points
 
     def _lifted(self, scale: Scale, metric: Metric, sharpness: float, landmarks: int) -> tuple:
         scaling, scaled, points = self.scaled(scale, metric, landmarks or 1)
@@ -90,18 +86,12 @@ def choose_recipe(
         trials.append(Trial(rows, labels, train, tested[-1], rng.randint(2**31)))
     if sum(map(len, tested)) < 20:
         return start
-    held = np.concatenate(tested)
-    shares = weights[held] / weights[held].mean()
-    log_priors = np.log(np.bincount(labels, weights) / weights.sum() + 1e-6)
+    judges = HeldOut.of(labels, weights, np.concatenate(tested), labels.max() + 1)
 
     @functools.cache
     def row_losses(recipe: Recipe) -> np.ndarray:
         errors = np.concatenate([trial.errors(recipe, min(landmarks, _LANDMARKS)) for trial in trials], axis=1)
-        evidence = np.concatenate([-errors, np.broadcast_to(log_priors, errors[:1].shape)])
-        factors = calibrate(
-            evidence, np.ones(errors.shape[1:], bool), labels[held], shares, np.append(USUAL_WEIGHTS, 1)
-        )
-        return shares * losses(np.tensordot(factors, evidence, 1), labels[held])[0]
+        return judges.calibrate(errors, np.array(USUAL_WEIGHTS))[1]
 
     def best(recipe: Recipe, rivals: Iterable[Recipe]) -> Recipe:
         def bound(rival: Recipe) -> float:
@@ -111,11 +101,10 @@ def choose_recipe(
         return min([recipe, *rivals], key=bound)
 
     metrics = [metric for metric in Metric if metric.suits(rows.shape[1])]
-    with threadpool_limits(1):  # The matrices are small.
-        recipe = best(start, (start._replace(scale=scale) for scale in Scale))
-        rivals = [recipe._replace(metric=metric) for metric in metrics]
-        if Metric.WHITENED in metrics:  # It lives on linear ties between columns, which another scale may bend.
-            rivals.append(start._replace(metric=Metric.WHITENED))
-        recipe = best(recipe, rivals)
-        recipe = best(recipe, (recipe._replace(sharpness=sharpness) for sharpness in _SHARPNESSES if landmarks))
-        return best(recipe, (recipe._replace(ridge=ridge) for ridge in _RIDGES))
+    recipe = best(start, (start._replace(scale=scale) for scale in Scale))
+    rivals = [recipe._replace(metric=metric) for metric in metrics]
+    if Metric.WHITENED in metrics:  # It lives on linear ties between columns, which another scale may bend.
+        rivals.append(start._replace(metric=Metric.WHITENED))
+    recipe = best(recipe, rivals)
+    recipe = best(recipe, (recipe._replace(sharpness=sharpness) for sharpness in _SHARPNESSES if landmarks))
+    return best(recipe, (recipe._replace(ridge=ridge) for ridge in _RIDGES))

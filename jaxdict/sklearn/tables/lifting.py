@@ -88,7 +88,7 @@ class Scatter(NamedTuple):
 
 
 def inverse_root(matrix: np.ndarray) -> np.ndarray:
-    """`W` with `Wᵀ matrix W = I`. SciPy has quicker routines, but its threads and NumPy's would fight over the cores."""
+    """`W` with `Wᵀ matrix W = I`. SciPy's routines would set its threads against NumPy's."""
     return _inverse_triangle(np.linalg.cholesky(matrix)).T
 
 

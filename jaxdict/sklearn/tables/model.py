@@ -1,9 +1,8 @@
 """The model of one view: its features, and the class dictionaries that are learned on them."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
@@ -11,7 +10,21 @@ from ...classify.fddl import FDDL, FDDLInfo, FDDLState
 from ...training.fit import fit
 from ..common import precision_of, to_numpy
 from .features import Features
-from .rows import in_chunks
+
+
+def learn_dictionaries(
+    fddl: FDDL, signals: np.ndarray, labels: np.ndarray, key: PRNGKeyArray, steps: int
+) -> tuple[FDDLState, FDDLInfo]:
+    """In NumPy arrays, and without the codes, which are large and of no further use."""
+    with precision_of(signals):
+        state, history = fit(fddl, fddl.init(key, signals, labels), signals, labels=labels, key=key, steps=steps)
+    no_codes: Any = np.zeros((0, state.codes.shape[1]), state.codes.dtype)
+    return to_numpy((dataclasses.replace(state, codes=no_codes), history))
+
+
+def class_errors(fddl: FDDL, state: FDDLState, signals: np.ndarray) -> np.ndarray:
+    with precision_of(signals):
+        return np.asarray(fddl.class_errors(state, signals))
 
 
 class ViewModel(NamedTuple):
@@ -19,34 +32,14 @@ class ViewModel(NamedTuple):
     fddl: FDDL
     state: FDDLState
 
-    @staticmethod
-    def learned(
-        features: Features,
-        fddl: FDDL,
-        rows: np.ndarray,
-        labels: np.ndarray,
-        shape: tuple[int, int],
-        key: PRNGKeyArray,
-        steps: int,
-    ) -> tuple["ViewModel", FDDLInfo]:
-        """The signals are padded to at least `shape`, so that folds and views can share their compiled code."""
-        length, width = shape
-        spare = max(length - len(rows), 0)
-        signals = in_chunks(lambda part: features.signals(features.coordinates(part), width), rows, width)
-        signals = np.pad(signals, ((0, spare), (0, 0))) if spare else signals
-        labels = np.pad(labels, (0, spare), constant_values=-1)
-        with precision_of(signals):
-            state, history = fit(fddl, fddl.init(key, signals, labels), signals, labels=labels, key=key, steps=steps)
-        state = dataclasses.replace(state, codes=np.asarray(state.codes)[:0])  # They are large, and of no further use.
-        return ViewModel(features, fddl, to_numpy(state)), to_numpy(history)
-
     def errors(self, rows: np.ndarray, length: int = 0) -> np.ndarray:
-        """The class errors and the squared distances from the centroids, `(2, rows, classes)`."""
+        """The class errors and the squared distances from the centroids, `(2, rows, classes)`.
+
+        Padding to a `length` lets folds and views share their compiled code.
+        """
         if not len(rows):
             return np.zeros((2, 0, self.fddl.n_classes))
         coordinates = self.features.coordinates(rows)
         signals = self.features.signals(coordinates, self.state.dictionary.shape[1])
-        signals = np.pad(signals, ((0, max(length - len(rows), 0)), (0, 0)))
-        with precision_of(signals):
-            errors = jax.device_get(self.fddl.class_errors(self.state, signals))[: len(rows)]
-        return np.stack([errors, self.features.centroid_distances(coordinates, self.fddl.n_classes)])
+        errors = class_errors(self.fddl, self.state, np.pad(signals, ((0, max(length - len(rows), 0)), (0, 0))))
+        return np.stack([errors[: len(rows)], self.features.centroid_distances(coordinates, self.fddl.n_classes)])

@@ -1,16 +1,19 @@
 """Learns a table's views, and weighs them by cross-validation."""
 
+import math
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
+from threadpoolctl import threadpool_limits
 from tqdm.auto import tqdm
 
 from ..._runtime.progress import progress_bar
 from ...classify.multiview import MultiViewInfo
 from ..common import key_from
-from .calibration import calibrate
+from .calibration import HeldOut
 from .explaining import reference_rows
 from .folds import distinct_rows, fold_places, held_out, is_series
 from .novelty import ALARM_SHARE, Familiar, strangeness
@@ -56,15 +59,19 @@ def train(
     folds = held_out(places, _FOLDS, _ENOUGH_HELD) if settings.calibrate else []
     key = key_from(rng)
     with progress_bar("learning", len(measured) * (len(folds) + 2), settings.progress, unit="stage") as bar:
-        for trainer in measured:
-            trainer.choose(places, rng)
-            bar.update()
+        if settings.calibrate:
+            _choose(measured, places, key, rng)
+        bar.update(len(measured))
         usual = np.transpose([trainer.usual_weights if trainer else measured[0].usual_weights for trainer in trainers])
         view_weights, prior_weight = usual, float(not settings.plain)
         familiar: list[Familiar | None] = [None] * len(trainers)
         if folds:
             held, evidence, familiar = _validate(trainers, folds, key, rng, bar)
-            view_weights, prior_weight = _weigh(evidence, held, labels, weights, usual)
+            errors = evidence.errors.reshape(usual.size, len(held), n_classes)
+            factors, _ = HeldOut.of(labels, weights, held, n_classes).calibrate(
+                errors, usual.ravel(), evidence.possible
+            )
+            view_weights, prior_weight = factors[:-1].reshape(usual.shape), factors[-1]
 
         views = [View(n_classes)] * len(trainers)
         choices: list[dict[str, Any]] = [{} for _ in trainers]
@@ -112,16 +119,12 @@ def _validate(
     return np.concatenate(tested), Evidence(np.concatenate(errors, axis=2), np.concatenate(possible)), familiar
 
 
-def _weigh(
-    evidence: Evidence, held: np.ndarray, labels: np.ndarray, weights: np.ndarray, usual: np.ndarray
-) -> tuple[np.ndarray, float]:
-    """The weights of each view's two errors, and that of the classes' log frequencies."""
-    totals = np.bincount(labels, weights, evidence.possible.shape[1])
-    log_shares = np.broadcast_to(np.log(totals / totals.sum() + 1e-30), evidence.possible.shape)
-    kinds = np.concatenate([-evidence.errors.reshape(-1, *log_shares.shape), log_shares[None]])
-    shares = weights[held] / weights[held].mean()
-    factors = calibrate(kinds, evidence.possible, labels[held], shares, np.append(usual, 0.7))
-    return factors[:-1].reshape(usual.shape), factors[-1]
+def _choose(trainers: list[ViewTrainer], places: np.ndarray, key: PRNGKeyArray, rng: np.random.RandomState) -> None:
+    """Choosing needs only NumPy, on small matrices, so it takes one core while JAX compiles on another."""
+    with threadpool_limits(1), ThreadPoolExecutor(1) as pool:
+        chosen = pool.map(lambda trainer: trainer.choose(places, rng), trainers)
+        trainers[0].compile(key, math.ceil(len(places) / _FOLDS))
+        list(chosen)
 
 
 def _mean_history(histories: list, trainers: list[ViewTrainer]) -> MultiViewInfo:

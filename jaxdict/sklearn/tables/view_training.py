@@ -9,8 +9,8 @@ from jaxtyping import PRNGKeyArray
 from ...classify.fddl import FDDL, FDDLInfo
 from .choosing import USUAL_WEIGHTS, choose_recipe
 from .features import Features, Recipe
-from .model import ViewModel
-from .rows import repeated_by_weight
+from .model import ViewModel, class_errors, learn_dictionaries
+from .rows import in_chunks, repeated_by_weight
 from .scaling import Scale
 from .screen import Screen
 
@@ -68,7 +68,7 @@ class ViewTrainer:
         screen = Screen.of(readings, rng)
         is_sparse = np.sum(readings == 0) > _SPARSE_SHARE * np.sum(~np.isnan(readings))
         # With more columns than rows there is no scatter to whiten by, and classes do well to share their atoms.
-        is_undersampled = len(readings) < min(np.count_nonzero(screen.factors), _FEW_PER_CLASS * n_classes)
+        is_undersampled = len(readings) < min(int(np.count_nonzero(screen.factors)), _FEW_PER_CLASS * n_classes)
         suits_global = is_undersampled and n_classes <= _MOST_GLOBAL_CLASSES and not settings.local
         recipe = None if settings.plain or suits_global else Recipe(Scale.COSINE if is_sparse else Scale.STANDARD)
         rows = screen.completed(readings, np.float32)
@@ -77,7 +77,7 @@ class ViewTrainer:
         )
 
     def choose(self, places: np.ndarray, rng: np.random.RandomState) -> None:
-        if self.recipe and self.settings.calibrate:
+        if self.recipe:
             self.recipe = choose_recipe(
                 self.rows, self.labels, self.weights, places[self.present], self.recipe, self.settings.landmarks, rng
             )
@@ -107,6 +107,24 @@ class ViewTrainer:
         ]
         return FDDL(self.n_classes, *chosen[:3], local=local, mean_weight=chosen[3])
 
+    @property
+    def _landmarks(self) -> int:
+        return min(self.settings.landmarks, 128 * (len(self.present) // 128 + 1))
+
+    @property
+    def _padded_shape(self) -> tuple[int, int]:
+        """Of the signals, in every fold."""
+        length = len(self.present) if len(self.present) <= _LARGE else len(self.rows)
+        columns = self.rows.shape[1]
+        return length, 16 * ((self._landmarks or columns) // 16 + 1) if self.recipe else columns
+
+    def compile(self, key: PRNGKeyArray, held: int) -> None:
+        """Learns and predicts on blank signals, if the table is small enough for compiling to matter."""
+        if len(self.present) <= _LARGE:
+            signals = np.zeros(self._padded_shape, np.float32)
+            state, _ = learn_dictionaries(self._fddl(), signals, np.full(len(signals), -1), key, steps=1)
+            class_errors(self._fddl(), state, signals[:held])
+
     def learn(
         self, used: np.ndarray, steps: int, key: PRNGKeyArray, rng: np.random.RandomState
     ) -> tuple[ViewModel, FDDLInfo]:
@@ -115,16 +133,18 @@ class ViewTrainer:
         kept = kept[repeated_by_weight(self.labels[kept], self.weights[kept], rng)]
         rows = self.rows[kept]
         labels = self.labels[kept]
-        count = len(self.present)
         if self.recipe is None:
             features = Features.plain(rows, self.is_sparse)
-            width = rows.shape[1]
         else:
-            landmarks = min(self.settings.landmarks, 128 * (count // 128 + 1))
-            features = Features.of(rows, labels, self.n_classes, self.recipe, landmarks, rng)
-            width = 16 * ((landmarks or rows.shape[1]) // 16 + 1)
-        shape = count if count <= _LARGE else 0, width
-        return ViewModel.learned(features, self._fddl(), rows, labels, shape, key, steps)
+            features = Features.of(rows, labels, self.n_classes, self.recipe, self._landmarks, rng)
+        length, width = self._padded_shape
+        spare = (0, max(length - len(rows), 0))
+        signals = in_chunks(lambda part: features.signals(features.coordinates(part), width), rows, width)
+        signals = np.pad(signals, (spare, (0, 0))) if any(spare) else signals
+        state, history = learn_dictionaries(
+            self._fddl(), signals, np.pad(labels, spare, constant_values=-1), key, steps
+        )
+        return ViewModel(features, self._fddl(), state), history
 
     def choices(self, model: ViewModel) -> dict[str, Any]:
         features, fddl, _ = model

@@ -1,10 +1,11 @@
 """Reads a fitted view's raw columns, and joins the evidence of several views."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from ...classify.fddl import FDDLState
 from ...classify.multiview import merged_errors
 from .model import ViewModel
 from .novelty import Familiar, strangeness
@@ -16,7 +17,7 @@ class Opinion(NamedTuple):
 
     present: np.ndarray
     errors: np.ndarray  # As from `ViewModel.errors`, for the rows that are `present`.
-    class_counts: np.ndarray
+    class_counts: Any
 
 
 class Witness(Protocol):
@@ -35,6 +36,13 @@ class View(NamedTuple):
     model: ViewModel | None = None
     references: np.ndarray | None = None
     familiar: Familiar | None = None
+
+    def state(self, size: int) -> FDDLState:
+        """If it has no model, a state for `size` columns in which no class has any rows."""
+        if self.model is not None:
+            return self.model.state
+        shapes = (self.n_classes, size), (self.n_classes, self.n_classes), (self.n_classes,), (0, self.n_classes)
+        return FDDLState(*(np.zeros(shape, np.float32) for shape in shapes))  # type: ignore[arg-type]
 
     def believable(self, readings: np.ndarray) -> np.ndarray:
         """The readings, with NaN for the wild ones."""
@@ -65,7 +73,7 @@ class Evidence(NamedTuple):
 
     @staticmethod
     def of(opinions: Sequence[Opinion]) -> "Evidence":
-        present = np.stack([opinion.present for opinion in opinions], axis=1)
+        present: Any = np.stack([opinion.present for opinion in opinions], axis=1)
         counts = [opinion.class_counts for opinion in opinions]
         errors = np.zeros((2, len(opinions), len(present), len(counts[0])))
         for position, opinion in enumerate(opinions):
