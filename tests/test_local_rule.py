@@ -123,7 +123,8 @@ def test_memory_does_not_follow_rows_times_classes_times_features(local):
     fddl = jd.FDDL(200, 20, local=local)
     shapes = (4000, 512), (200, 20 if local else 4000), (200,)
     state = jd.ClassifierState(*(jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes))
-    compiled = jax.jit(fddl.predict).lower(state, jax.ShapeDtypeStruct((20_000, 512), np.float32)).compile()
+    signals = jax.ShapeDtypeStruct((20_000, 512), np.float32)
+    compiled = jax.jit(jd.FDDL.predict).lower(fddl, state, signals).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < (1e9 if jax.default_backend() == "cpu" else 8e9)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from ..._runtime.host import namespace
 from .lifting import Kernel, Scatter, choose_landmarks, product, squared_distances
 from .rows import class_means, in_chunks, some_of_each
-from .scaling import Metric, Scale, Scaling, unit_rows
+from .scaling import Metric, Scale, Scaling, reciprocals, unit_rows
 
 _SAMPLE = 20_000
 _MOST_WHITENED = 2048  # Columns, if they are not lifted.
@@ -59,7 +59,7 @@ class Features(eqx.Module):
         """The papers': columns are standardised or, if they hold counts or flags, scaled by their range."""
         ones = np.ones(rows.shape[1], rows.dtype)
         if is_sparse:
-            scaling = Scaling(Scale.RANGE, 1 / np.ptp(rows, axis=0).clip(1e-6), ones)
+            scaling = Scaling(Scale.RANGE, reciprocals(np.ptp(rows, axis=0)), ones)
             return Features(scaling, None, 0 * ones, None, None)
         return Features(Scaling(Scale.STANDARD, ones, ones), None, rows.mean(0), None, None)
 

@@ -53,14 +53,14 @@ class Scaling(eqx.Module):
     def of(rows: np.ndarray, labels: np.ndarray, scale: Scale, metric: Metric, rng: np.random.RandomState) -> "Scaling":
         factors = weights = np.ones(rows.shape[1], rows.dtype)
         if scale is Scale.COMPRESSED:
-            factors = _reciprocals(np.abs(rows).mean(0))
+            factors = reciprocals(np.abs(rows).mean(0))
         elif scale is not Scale.STANDARD:
-            factors = _reciprocals(np.ptp(rows, axis=0))
+            factors = reciprocals(np.ptp(rows, axis=0))
         sample = some_of_each(labels, _SAMPLE, rng)
         labels = labels[sample]
         scaled = Scaling(scale, factors, weights)(rows[sample])
         if scale is Scale.COMPRESSED:
-            weights = _reciprocals(scaled.std(0))
+            weights = reciprocals(scaled.std(0))
 
         if metric is Metric.WHITENED:
             weights = weights[:, None] * _whitener(scaled * weights, labels)
@@ -81,7 +81,7 @@ def _mixed(rows: Any, mixing: np.ndarray) -> Any:
     return rows * mixing.astype(rows.dtype)[None] if mixing.ndim == 1 else product(rows, mixing)
 
 
-def _reciprocals(spreads: np.ndarray) -> np.ndarray:
+def reciprocals(spreads: np.ndarray) -> np.ndarray:
     return np.divide(1, spreads, out=np.zeros_like(spreads), where=spreads > 1e-6)
 
 

@@ -8,6 +8,7 @@ from sklearn.utils.extmath import randomized_svd
 from .ranges import allowed_gap, believable_range
 from .rows import in_chunks, some_rows
 
+_SPARSE_SHARE = 0.7  # A view with more zeros than this holds counts or flags, and is not centred.
 _FULL_RANK = 256  # A wider view is modelled by its leading directions alone.
 _RANK = 64
 _SAMPLE = 20_000
@@ -82,11 +83,14 @@ class Screen(NamedTuple):
     factors: np.ndarray  # 0 for a constant column, which says nothing whatever it holds later.
     gaussian: Gaussian
     worst_misses: np.ndarray | None  # None if there were too few rows to tell.
+    is_sparse: bool
 
     @staticmethod
     def of(rows: np.ndarray, rng: np.random.RandomState) -> "Screen":
         """From rows whose wild readings are already NaN."""
         lowest, highest, centres, spreads, counts = np.transpose([_summary(column) for column in rows.T])
+        is_sparse = np.sum(rows == 0) > _SPARSE_SHARE * counts.sum()
+        centres = np.where(is_sparse & (lowest <= 0) & (highest >= 0), 0, centres)
         widths = highest - lowest
         margins = np.where(widths > 0, allowed_gap(counts) / 2 * widths, np.inf)
         factors = np.divide(1, spreads, out=np.zeros_like(spreads), where=widths > 0)
@@ -99,7 +103,7 @@ class Screen(NamedTuple):
         worst_misses = None
         if len(sample) >= 10 * rows.shape[1] + 100:
             worst_misses = np.quantile(gaussian.misses(complete)[0], 0.999, axis=0, method="higher")
-        return Screen(lowest - margins, highest + margins, centres, factors, gaussian, worst_misses)
+        return Screen(lowest - margins, highest + margins, centres, factors, gaussian, worst_misses, is_sparse)
 
     def standardised(self, rows: np.ndarray) -> np.ndarray:
         """In float64, with NaN for what is not finite."""

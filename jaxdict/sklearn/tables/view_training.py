@@ -14,7 +14,6 @@ from .rows import in_chunks, repeated_by_weight
 from .scaling import Scale
 from .screen import Screen
 
-_SPARSE_SHARE = 0.7  # A view with more zeros than this holds counts or flags.
 _FEW_PER_CLASS = 50
 _MOST_ATOMS = 4096
 _MOST_GLOBAL_CLASSES = 50
@@ -48,7 +47,6 @@ class ViewTrainer:
     n_classes: int
     screen: Screen
     settings: Settings
-    is_sparse: bool
     recipe: Recipe | None  # None for the papers' features.
 
     @staticmethod
@@ -66,14 +64,14 @@ class ViewTrainer:
             return None
         readings = readings if present.all() else readings[present]
         screen = Screen.of(readings, rng)
-        is_sparse = np.sum(readings == 0) > _SPARSE_SHARE * np.sum(~np.isnan(readings))
         # With more columns than rows there is no scatter to whiten by, and classes do well to share their atoms.
         is_undersampled = len(readings) < min(int(np.count_nonzero(screen.factors)), _FEW_PER_CLASS * n_classes)
         suits_global = is_undersampled and n_classes <= _MOST_GLOBAL_CLASSES and not settings.local
-        recipe = None if settings.plain or suits_global else Recipe(Scale.COSINE if is_sparse else Scale.STANDARD)
+        usual = Recipe(Scale.COSINE if screen.is_sparse else Scale.STANDARD)
+        recipe = None if settings.plain or suits_global else usual
         rows = screen.completed(readings, np.float32)
         return ViewTrainer(
-            present, rows, labels[present], weights[present], n_classes, screen, settings, is_sparse, recipe
+            present, rows, labels[present], weights[present], n_classes, screen, settings, recipe
         )
 
     def choose(self, places: np.ndarray, rng: np.random.RandomState) -> None:
@@ -134,7 +132,7 @@ class ViewTrainer:
         rows = self.rows[kept]
         labels = self.labels[kept]
         if self.recipe is None:
-            features = Features.plain(rows, self.is_sparse)
+            features = Features.plain(rows, self.screen.is_sparse)
         else:
             features = Features.of(rows, labels, self.n_classes, self.recipe, self._landmarks, rng)
         length, width = self._padded_shape
