@@ -195,11 +195,12 @@ def test_many_classes():
 
 
 @pytest.mark.slow
-def test_few_wide_rows_get_the_global_rule_and_an_explanation():
+def test_few_rows_of_flags_get_both_rules_and_an_explanation():
     X, y = labelled(0, 80)
+    X = np.float32(X > 0.1)
     model = FDDLClassifier(random_state=0).fit(X[:45], y[:45])
     why = model.explain(X[45:])
-    assert model.choices_[0]["rule"] == "global" and np.mean(why.label == y[45:]) > 0.9
+    assert model.choices_[0]["rule"] == "both" and np.mean(why.label == y[45:]) > 0.9
     close(why.prior + why.columns.sum(1), why.log_odds, 1e-6)
 
 

@@ -51,6 +51,7 @@ class FDDLClassifier(ClassifierMixin, BaseEstimator):
         history_: Its training history.
         view_weights_: What each view's class errors are multiplied by, to give log odds.
         centroid_weights_: Likewise, its squared distances from the classes' centroids.
+        global_weights_: Likewise, its errors by the global rule, where it uses both rules.
         intercept_: The log odds of each class before any reading.
 
     Examples:
@@ -123,7 +124,7 @@ class FDDLClassifier(ClassifierMixin, BaseEstimator):
         self.choices_ = dict(zip(self._view_names(len(sizes)), trained.choices, strict=True))
         self.state_ = MultiViewState(tuple(map(View.state, trained.views, sizes)))
         self.history_ = trained.history
-        self.view_weights_, self.centroid_weights_ = trained.weights
+        self.view_weights_, self.centroid_weights_, self.global_weights_ = trained.weights
         with np.errstate(divide="ignore"):
             self.intercept_ = np.log((totals > 0) * (totals / totals.sum()) ** trained.prior_weight * odds)
         return self
@@ -192,9 +193,8 @@ class FDDLClassifier(ClassifierMixin, BaseEstimator):
         views = self._present_day_views("explain")
         if len(self.classes_) < 2 or (against is not None and against not in self.classes_.tolist()):
             raise ValueError(f"explain needs two classes, and against must be one of {self.classes_}, got {against!r}")
-        weights = np.stack([self.view_weights_, self.centroid_weights_], axis=1)
         rival = None if against is None else self.classes_.tolist().index(against)
-        chunks = [explain(views, weights, self.classes_, rival, *chunk) for chunk in self._scored_chunks(X)]
+        chunks = [explain(views, self._weights().T, self.classes_, rival, *chunk) for chunk in self._scored_chunks(X)]
         explanation = Explanation(*map(np.concatenate, zip(*chunks, strict=True)))
         if not hasattr(X, "iloc"):
             return explanation
@@ -223,8 +223,11 @@ class FDDLClassifier(ClassifierMixin, BaseEstimator):
         """Each chunk, with its weighted errors, `(views, rows, classes)`, and its log odds."""
         for parts in self._chunks(X):
             evidence = Evidence.of([view.opinion(part) for view, part in zip(self.views_, parts, strict=True)])
-            errors = np.einsum("kv,kvnc->vnc", [self.view_weights_, self.centroid_weights_], evidence.errors)
+            errors = np.einsum("kv,kvnc->vnc", self._weights(), evidence.errors)
             yield parts, errors, np.where(evidence.possible, self.intercept_ - errors.sum(0), -np.inf)
+
+    def _weights(self) -> np.ndarray:
+        return np.stack([self.view_weights_, self.centroid_weights_, self.global_weights_])
 
     def _settings(self) -> Settings:
         landmarks = as_count("landmarks", self.landmarks, 0)
@@ -256,7 +259,7 @@ class FDDLClassifier(ClassifierMixin, BaseEstimator):
             fddl = FDDL(len(state["classes_"]), state["atoms_per_class"], **penalties)
             parts = zip(state.pop("features_"), state["state_"].views, strict=True)
             state["views_"] = [FirstReleaseView(features, fddl, view) for features, view in parts]
-            state["centroid_weights_"] = np.zeros_like(state["view_weights_"])
+            state["centroid_weights_"], state["global_weights_"] = np.zeros((2, len(state["views_"])))
         super().__setstate__(FDDLClassifier().get_params() | state)
 
     def __sklearn_tags__(self) -> Any:

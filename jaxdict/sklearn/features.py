@@ -7,6 +7,7 @@ from sklearn.preprocessing import normalize
 
 from ..classify.fddl import FDDL, FDDLState
 from .common import precision_of
+from .tables.model import KINDS
 from .tables.views import Opinion
 
 _KERNEL_SHARPNESS = 0.4  # Over the mean squared difference of standardised features.
@@ -46,7 +47,7 @@ class FirstReleaseView(NamedTuple):
 
     def opinion(self, readings: np.ndarray) -> Opinion:
         present = ~np.isnan(readings).all(1)
-        errors = np.zeros((2, present.sum(), self.fddl.n_classes))
+        errors = np.zeros((KINDS, present.sum(), self.fddl.n_classes))
         if present.any():
             signals, mask = self.features(readings[present].astype(self.state.dictionary.dtype))
             with precision_of(signals):

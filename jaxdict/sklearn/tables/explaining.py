@@ -58,7 +58,7 @@ def reference_rows(rows: np.ndarray, labels: np.ndarray, n_classes: int, rng: np
 @jax.jit
 def _integrated_gradients(model: ViewModel, weights: Array, references: Array, row: Array, pair: Array) -> Array:
     """Of the evidence for `pair[0]` over `pair[1]`, from rows of both to `row` (Sundararajan et al. 2017)."""
-    features, fddl, _ = model
+    features, fddl = model.features, model.fddl
     state: ClassifierState = model.state
     n_classes = len(state.class_counts)
     width = state.dictionary.shape[1]
@@ -78,7 +78,10 @@ def _integrated_gradients(model: ViewModel, weights: Array, references: Array, r
     starts = jnp.tile(references[pair].swapaxes(0, 1).reshape(-1, len(row)), (_POINTS, 1))
     shares = (jnp.arange(len(starts), dtype=row.dtype)[:, None] + 0.5) / len(starts)
     changes = row[None] - starts
-    return (jax.grad(evidence)(starts + shares * changes) * changes).mean(0)
+    parts = (jax.grad(evidence)(starts + shares * changes) * changes).mean(0)
+    if model.partner is not None:
+        parts += _integrated_gradients(model.partner, jnp.array([weights[2], 0]), references, row, pair)
+    return parts
 
 
 def _column_parts(

@@ -11,6 +11,8 @@ from ...training.fit import fit
 from ..common import precision_of, to_numpy
 from .features import Features
 
+KINDS = 3  # Of error.
+
 
 def learn_dictionaries(
     fddl: FDDL, signals: np.ndarray, labels: np.ndarray, key: PRNGKeyArray, steps: int
@@ -31,15 +33,19 @@ class ViewModel(NamedTuple):
     features: Features
     fddl: FDDL
     state: FDDLState
+    partner: "ViewModel | None" = None  # A second model, of the global rule, that has a say beside this one.
 
     def errors(self, rows: np.ndarray, length: int = 0) -> np.ndarray:
-        """The class errors and the squared distances from the centroids, `(2, rows, classes)`.
+        """The class errors, the squared distances from the centroids, and the partner's errors: `(3, rows, classes)`.
 
         Padding to a `length` lets folds and views share their compiled code.
         """
-        if not len(rows):
-            return np.zeros((2, 0, self.fddl.n_classes))
-        coordinates = self.features.coordinates(rows)
-        signals = self.features.signals(coordinates, self.state.dictionary.shape[1])
-        errors = class_errors(self.fddl, self.state, np.pad(signals, ((0, max(length - len(rows), 0)), (0, 0))))
-        return np.stack([errors[: len(rows)], self.features.centroid_distances(coordinates, self.fddl.n_classes)])
+        errors = np.zeros((KINDS, len(rows), self.fddl.n_classes), rows.dtype)
+        if len(rows):
+            coordinates = self.features.coordinates(rows)
+            signals = self.features.signals(coordinates, self.state.dictionary.shape[1])
+            signals = np.pad(signals, ((0, max(length - len(rows), 0)), (0, 0)))
+            errors[0] = class_errors(self.fddl, self.state, signals)[: len(rows)]
+            errors[1] = self.features.centroid_distances(coordinates, self.fddl.n_classes)
+            errors[2] = self.partner.errors(rows, length)[0] if self.partner else 0
+        return errors

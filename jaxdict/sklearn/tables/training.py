@@ -30,7 +30,7 @@ _LEAST_HELD = 5  # For a view's novelty to mean anything.
 
 class Trained(NamedTuple):
     views: list[View]
-    weights: np.ndarray  # (2, views): of the class errors, and of the distances from the centroids.
+    weights: np.ndarray  # (kinds, views), for the kinds of `ViewModel.errors`.
     prior_weight: float
     choices: list[dict[str, Any]]
     history: MultiViewInfo
@@ -62,7 +62,7 @@ def train(
         if settings.calibrate:
             _choose(measured, places, key, rng)
         bar.update(len(measured))
-        usual = np.transpose([trainer.usual_weights if trainer else measured[0].usual_weights for trainer in trainers])
+        usual = np.transpose([(trainer or measured[0]).usual_weights for trainer in trainers])
         view_weights, prior_weight = usual, float(not settings.plain)
         familiar: list[Familiar | None] = [None] * len(trainers)
         if folds:

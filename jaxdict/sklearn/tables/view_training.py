@@ -18,7 +18,7 @@ _FEW_PER_CLASS = 50
 _MOST_ATOMS = 4096
 _MOST_GLOBAL_CLASSES = 50
 _LARGE = 8192  # Rows. A larger table feeds more atoms, and compiling for each view costs it less than padding would.
-_PLAIN_WEIGHTS = (10.0, 0.0)
+_PLAIN_WEIGHT = 10.0
 
 
 class Settings(NamedTuple):
@@ -64,15 +64,9 @@ class ViewTrainer:
             return None
         readings = readings if present.all() else readings[present]
         screen = Screen.of(readings, rng)
-        # With more columns than rows there is no scatter to whiten by, and classes do well to share their atoms.
-        is_undersampled = len(readings) < min(int(np.count_nonzero(screen.factors)), _FEW_PER_CLASS * n_classes)
-        suits_global = is_undersampled and n_classes <= _MOST_GLOBAL_CLASSES and not settings.local
-        usual = Recipe(Scale.COSINE if screen.is_sparse else Scale.STANDARD)
-        recipe = None if settings.plain or suits_global else usual
+        recipe = None if settings.plain else Recipe(Scale.COSINE if screen.is_sparse else Scale.STANDARD)
         rows = screen.completed(readings, np.float32)
-        return ViewTrainer(
-            present, rows, labels[present], weights[present], n_classes, screen, settings, recipe
-        )
+        return ViewTrainer(present, rows, labels[present], weights[present], n_classes, screen, settings, recipe)
 
     def choose(self, places: np.ndarray, rng: np.random.RandomState) -> None:
         if self.recipe:
@@ -85,8 +79,16 @@ class ViewTrainer:
         return self.rows[(np.cumsum(self.present) - 1)[positions[self.present[positions]]]]
 
     @property
-    def usual_weights(self) -> tuple[float, float]:
-        return USUAL_WEIGHTS if self.recipe else _PLAIN_WEIGHTS
+    def usual_weights(self) -> tuple[float, ...]:
+        return (*USUAL_WEIGHTS, _PLAIN_WEIGHT * self._has_partner) if self.recipe else (_PLAIN_WEIGHT, 0, 0)
+
+    @property
+    def _has_partner(self) -> bool:
+        """On a few rows of many counts, such as words, the global rule adds to what the local one knows."""
+        count, columns = self.rows.shape
+        is_undersampled = count < min(columns, _FEW_PER_CLASS * self.n_classes)
+        is_open = self.settings.local is None and self.settings.calibrate and self.recipe is not None
+        return is_open and is_undersampled and self.screen.is_sparse and self.n_classes <= _MOST_GLOBAL_CLASSES
 
     @property
     def fold_steps(self) -> int:
@@ -142,13 +144,16 @@ class ViewTrainer:
         state, history = learn_dictionaries(
             self._fddl(), signals, np.pad(labels, spare, constant_values=-1), key, steps
         )
-        return ViewModel(features, self._fddl(), state), history
+        partner = None
+        if self._has_partner:
+            partner, _ = dataclasses.replace(self, recipe=None).learn(used, self.settings.steps, key, rng)
+        return ViewModel(features, self._fddl(), state, partner), history
 
     def choices(self, model: ViewModel) -> dict[str, Any]:
-        features, fddl, _ = model
+        features, fddl, _, partner = model
         recipe = self.recipe or Recipe(features.scaling.scale)
         return {
-            "rule": "local" if fddl.local else "global",
+            "rule": "both" if partner else "local" if fddl.local else "global",
             "scale": recipe.scale.value,
             "metric": recipe.metric.value,
             "landmarks": len(features.kernel.landmarks) if features.kernel else 0,

@@ -7,7 +7,7 @@ import numpy as np
 
 from ...classify.fddl import FDDLState
 from ...classify.multiview import merged_errors
-from .model import ViewModel
+from .model import KINDS, ViewModel
 from .novelty import Familiar, strangeness
 from .screen import Screen
 
@@ -25,7 +25,7 @@ class Witness(Protocol):
 
 
 def no_opinion(count: int, n_classes: int) -> Opinion:
-    return Opinion(np.zeros(count, bool), np.zeros((2, 0, n_classes)), np.zeros(n_classes))
+    return Opinion(np.zeros(count, bool), np.zeros((KINDS, 0, n_classes)), np.zeros(n_classes))
 
 
 class View(NamedTuple):
@@ -68,14 +68,14 @@ class View(NamedTuple):
 
 
 class Evidence(NamedTuple):
-    errors: np.ndarray  # (2, views, rows, classes), finite, and 0 where a row lacks a view.
+    errors: np.ndarray  # (kinds, views, rows, classes), finite, and 0 where a row lacks a view.
     possible: np.ndarray  # (rows, classes): False for a class that none of the row's views has seen.
 
     @staticmethod
     def of(opinions: Sequence[Opinion]) -> "Evidence":
         present: Any = np.stack([opinion.present for opinion in opinions], axis=1)
         counts = [opinion.class_counts for opinion in opinions]
-        errors = np.zeros((2, len(opinions), len(present), len(counts[0])))
+        errors = np.zeros((KINDS, len(opinions), len(present), len(counts[0])))
         for position, opinion in enumerate(opinions):
             errors[:, position, opinion.present] = opinion.errors
         with np.errstate(invalid="ignore"):
