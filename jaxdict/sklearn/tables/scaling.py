@@ -109,7 +109,7 @@ def _whitener(rows: np.ndarray, labels: np.ndarray) -> np.ndarray:
 def _by_gradients(
     rows: np.ndarray, labels: np.ndarray, mixing: np.ndarray, metric: Metric, rng: np.random.RandomState
 ) -> np.ndarray:
-    """From the mean outer product of a kernel discriminant's gradients (Radhakrishnan et al. 2024)."""
+    """From the mean outer product of a kernel discriminant's gradients (Radhakrishnan et al. 2022)."""
     mixed = _mixed(rows, mixing)
     kernel = Kernel(choose_landmarks(mixed, labels, 192, rng), 0.4)
     features = kernel(mixed)
