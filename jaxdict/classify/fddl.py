@@ -256,15 +256,14 @@ class FDDL(Classifier, Learner[FDDLState]):
     ) -> tuple[FDDLState, Array, Array]:
         """Likewise."""
         problem = self._own_class_problem(state.dictionary, signals, batch, labels)
-        in_blocks = problem.minimise(state.class_means)
-        codes = problem.blocks.by_signal(in_blocks, len(signals))
-        sums, code_size = batch.shards.sum((problem.sums(in_blocks), jnp.abs(codes).sum()))
+        codes, sums = problem.minimise(state.class_means)
+        sums, code_size = batch.shards.sum((sums, jnp.abs(codes).sum()))
 
         squared_error = sums.squared_error.sum()
         terms = jnp.stack([squared_error / 2, problem.l1 * code_size, problem.fisher_term(sums)])
-        updated = jax.vmap(update_atoms)(problem.atoms, sums.gram, sums.neg_gradient).reshape(state.dictionary.shape)
+        updated = lax.map(lambda each: update_atoms(*each), (problem.atoms, sums.gram, sums.neg_gradient))
         means = divide_or_zero(sums.codes, problem.counts[:, None])
-        return FDDLState(updated, means, problem.counts, codes), terms, squared_error
+        return FDDLState(updated.reshape(state.dictionary.shape), means, problem.counts, codes), terms, squared_error
 
     def evaluate(self, state: FDDLState, batch: Batch) -> tuple[Float[Array, ""], Float[Array, ""]]:
         errors = class_errors_locally(self, state, batch.signals, batch.mask)

@@ -11,16 +11,14 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from .._core.linalg import divide_or_zero, matmul, sqrt_or_zero, transposed_product
-from .._runtime.chunks import chunk_entries, map_chunks
+from .._core.linalg import divide_or_zero, matmul, sqrt_or_zero, transposed_product, zero_missing
+from .._runtime.chunks import chunk_entries
 from .._runtime.host import namespace
 from .._runtime.indexing import gather
 from .._runtime.keys import random_words
 from .._runtime.sharding import Shards, vary_like
 from ..coders.encode import encode_locally
 from ..coders.lasso import Lasso
-
-_MOST_ROWS = 256  # In a block.
 
 
 def _sorted_by_class(labels: Int[Array, " n"], n_classes: int) -> tuple[Array, Array, Array]:
@@ -78,7 +76,7 @@ class ClassBlocks(NamedTuple):
 
     @staticmethod
     def of(labels: Int[Array, " n"], n_classes: int) -> "ClassBlocks":
-        size = min(max(1 << (len(labels) // (4 * n_classes)).bit_length(), 8), _MOST_ROWS)
+        size = min(max(1 << (len(labels) // (4 * n_classes)).bit_length(), 8), chunk_entries() >> 12)
         order, starts, counts = _sorted_by_class(labels, n_classes)
         lengths = (counts + size - 1) // size
         ends = lengths.cumsum(dtype=jnp.int32)
@@ -127,49 +125,42 @@ class OwnClassProblem(NamedTuple):
     def _mean_factors(self) -> Float[Array, "classes 1"]:
         return 2 - divide_or_zero(self.counts, self.counts.sum())[:, None]
 
-    def minimise(self, last_means: Float[Array, "classes atoms"]) -> Float[Array, "blocks size atoms"]:
-        _, size, features = self.atoms.shape
+    def minimise(self, last_means: Float[Array, "classes atoms"]) -> tuple[Float[Array, "n atoms"], ClassSums]:
+        """The codes, and their sums over this shard."""
+        n_classes, size, features = self.atoms.shape
         # As further features, `root * z` is fitted to `targets`. That gives both the ridge and the tangent.
         root = sqrt_or_zero((1 + self.eta) * self.fisher)
         targets = root / (1 + self.eta) * self._mean_factors * last_means
         ridge = root * jnp.eye(size, dtype=root.dtype)
         coder = vary_like(Lasso(self.l1), self.signals)
 
-        def code_block(rows: Array, owner: Array) -> Array:
-            target = jnp.where(rows[:, None] >= 0, gather(targets, owner)[None], 0)
-            signals = jnp.hstack([rows_or_zeros(self.signals, rows), target])
-            mask = self.mask
-            if mask is not None:
-                mask = jnp.hstack([rows_or_zeros(mask, rows), jnp.ones_like(target, bool)])
-            return encode_locally(coder, jnp.hstack([gather(self.atoms, owner), ridge]), signals, mask).values
+        def solve(rows: Array, owner: Array) -> tuple[Array, ClassSums]:
+            atoms = self.atoms[owner]
+            signals = rows_or_zeros(self.signals, rows)
+            target = jnp.where(rows[:, None] >= 0, targets[owner][None], 0)
+            observed = None if self.mask is None else rows_or_zeros(self.mask, rows)
+            mask = None if observed is None else jnp.hstack([observed, jnp.ones_like(target, bool)])
+            codes = encode_locally(coder, jnp.hstack([atoms, ridge]), jnp.hstack([signals, target]), mask).values
+            residuals = zero_missing(signals - matmul(codes, atoms), observed)  # A missing entry is best at its fit.
+            products = transposed_product(codes, codes), transposed_product(codes, residuals)
+            return codes, ClassSums(*products, codes.sum(0), jnp.sum(residuals**2))
 
-        at_once = max(chunk_entries() // ((self.blocks.rows.shape[1] + size) * (features + size)), 1)
-        return map_chunks(jax.vmap(code_block), self.blocks.rows, self.blocks.owners, size=at_once, differentiable=True)
+        shapes = (size, size), (size, features), (size,), ()
+        no_sums = ClassSums(*(jnp.zeros_like(self.signals, shape=shape) for shape in shapes))
+        no_codes = jnp.zeros_like(self.signals, shape=(self.blocks.rows.shape[1], size))
 
-    def sums(self, codes: Float[Array, "blocks size atoms"]) -> ClassSums:
-        """Over this shard."""
-
-        def add_block(totals: ClassSums, block: tuple[Array, Array, Array]) -> tuple[ClassSums, None]:
-            rows, owner, codes = block
-            residuals = rows_or_zeros(self.signals, rows) - matmul(codes, self.atoms[owner])
-            if self.mask is not None:  # The best value for a missing entry is its fit.
-                residuals = jnp.where(rows_or_zeros(self.mask, rows), residuals, 0)
-            parts = ClassSums(
-                transposed_product(codes, codes),
-                transposed_product(codes, residuals),
-                codes.sum(0),
-                (residuals**2).sum(),
-            )
+        def add_block(totals: ClassSums, block: tuple[Array, Array]) -> tuple[ClassSums, Array]:
+            rows, owner = block
+            codes, sums = lax.cond(rows[0] >= 0, solve, lambda *_: (no_codes, no_sums), rows, owner)
 
             def add(total: Array, part: Array) -> Array:
                 return lax.dynamic_update_index_in_dim(total, total[owner] + part, owner, 0)
 
-            return jax.tree.map(add, totals, parts), None
+            return jax.tree.map(add, totals, sums), codes
 
-        n_classes, size, features = self.atoms.shape
-        shapes = (size, size), (size, features), (size,), ()
-        zeros = ClassSums(*(jnp.zeros_like(codes, shape=(n_classes, *shape)) for shape in shapes))
-        return lax.scan(add_block, zeros, (self.blocks.rows, self.blocks.owners, codes))[0]
+        totals = jax.tree.map(lambda zeros: jnp.zeros_like(zeros, shape=(n_classes, *zeros.shape)), no_sums)
+        totals, codes = lax.scan(add_block, totals, (self.blocks.rows, self.blocks.owners))
+        return self.blocks.by_signal(codes, len(self.signals)), totals
 
     def fisher_term(self, sums: ClassSums) -> Float[Array, ""]:
         """From the sums over all the shards."""

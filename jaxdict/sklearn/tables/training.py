@@ -47,7 +47,10 @@ def train(
     """`table` holds the views side by side, and `labels` count from 0 with none left out."""
     n_classes = labels.max() + 1
     table = without_wild(table, np.where(weights > 0, labels, -1))
-    order, weights = distinct_rows(table, labels, weights * ~np.isnan(table).all(1))
+    weights = weights * ~np.isnan(table).all(1)
+    if not weights.any():
+        raise ValueError("X must have a finite reading in some row that counts")
+    order, weights = distinct_rows(table, labels, weights)
     labels = labels[order]
     parts = np.split(table, np.cumsum(sizes)[:-1], axis=1)
     trainers = [ViewTrainer.of(part[order], labels, weights, n_classes, settings, rng) for part in parts]
