@@ -97,6 +97,8 @@ def tennessee(options):
     if "jaxdict" in options.skip:
         return
 
+    test, truth = test[::4], truth[::4]
+
     def accuracies(reading):
         broken = (np.where(np.arange(test.shape[1]) == column, np.float32(reading), test) for column in range(sizes[0]))
         scores = [np.mean(ours[0].predict(rows) == truth) for rows in broken]

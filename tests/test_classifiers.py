@@ -74,10 +74,25 @@ def test_a_dead_sensor_counts_as_missing(model, reading):
     close(model.predict_proba(offline), model.predict_proba(LIVE[VIEWS["fast"]]), 1e-9)
 
 
+def test_a_worse_case_of_a_known_fault_is_that_fault(model):
+    worse = pd.DataFrame({"flow": 200 - np.arange(6.0, 50, 4), "valve": 50, "level": 70, "volts": 230, "shake": 0})
+    assert set(model.predict(worse)) == {"leak"}
+
+
+def test_a_view_that_lacks_its_telling_column_says_little(model):
+    absent, gappy = (model.predict_proba(LIVE[::3].assign(assay=np.nan, acid=acid)) for acid in (np.nan, 7))
+    assert np.abs(gappy - absent).max() < 0.15
+
+
 def test_a_live_row_may_lack_whole_views(model):
     expected = model.predict_proba(LIVE.assign(assay=np.nan, acid=np.nan))
     close(model.predict_proba(LIVE[VIEWS["fast"][::-1]]), expected, 1e-9)
     close(model.predict_proba(LIVE.iloc[1]), expected[1:2], 1e-6)
+    close(model.predict_proba(LIVE.assign(assay=pd.NA, acid=None)), expected, 1e-9)
+    with pytest.raises(ValueError, match="lacks the column 'assay', but has a new one, 'Assay'"):
+        model.predict(LIVE.rename(columns={"assay": "Assay", "acid": "Acid"}))
+    with pytest.raises(ValueError, match=r"columns \['flow', 'volts'\] do not hold real numbers"):
+        model.predict(LIVE.assign(flow=LIVE.index, volts="high"))
     with pytest.raises(ValueError, match=r"lacks: \['volts'\]; add them as NaN"):
         model.predict(LIVE.drop(columns="volts"))
     with pytest.raises(ValueError, match=f"row 1 .index {LIVE.index[1]}. of X has nothing measured"):
@@ -107,7 +122,7 @@ def test_an_explanation_adds_up_and_names_the_cause(model):
 
 def test_a_row_like_no_class_is_novel(model):
     assert np.mean(model.novelty(LIVE) > 1) < 0.05
-    for change in ({"flow": LIVE.flow + 15}, {"shake": 12}, {"volts": 0}):
+    for change in ({"flow": LIVE.flow + 15}, {"shake": 12}, {"volts": 0}, {"volts": np.inf}):
         assert np.mean(model.novelty(LIVE.assign(**change)) > 1) > 0.9, change
 
 
@@ -130,6 +145,7 @@ def test_order_units_copies_and_wild_training_readings_change_nothing(model, cap
         by_size = MixedRateClassifier((5, 2), progress=True, random_state=0)
         by_size.fit(4 * holed.fillna({"volts": -9999})[names].iloc[copies], STATE[copies])
     close(by_size.predict_proba(4 * LIVE[VIEWS["fast"]]), weighted.predict_proba(LIVE[VIEWS["fast"]]), 1e-6)
+    assert by_size.choices_[0]["wild_readings"] == holed.volts.isna() @ counts
     assert not events and "100%" in capsys.readouterr().err
 
 

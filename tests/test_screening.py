@@ -40,9 +40,10 @@ def test_wild_training_readings_are_found(rows, value):
         np.where(LABELS == 1, 0, 230 + NOISE),
         NOISE + 100 * (ROWS < 90),
         NOISE + 100 * ((LABELS == 1) & (ROWS < 60)),
+        np.where((LABELS == 1) & (ROWS < 90), 0, 230 + NOISE),
         np.where(ROWS % 50 == 0, 3 + ROWS % 7, 0.0),
     ],
-    ids=["a heavy tail", "a class that is off", "a second regime", "a sign of one class", "rare counts"],
+    ids=["a heavy tail", "a class that is off", "a second regime", "a sign of one class", "a trip", "rare counts"],
 )
 def test_true_readings_are_kept(column):
     assert lost(column) == []
@@ -50,7 +51,7 @@ def test_true_readings_are_kept(column):
 
 def test_gaps_get_their_conditional_means():
     rows = normal(1, 5000, 8, dtype=float) @ normal(2, 8, 8, dtype=float) + 100
-    screen = Screen.of(rows, rng())
+    screen = Screen.of(rows, np.arange(5000) % 2, rng())
     whole = screen.standardised(rows)
     mean = whole.mean(0)
     covariance = np.cov(whole.T) + 1e-3 * np.eye(8)
@@ -64,7 +65,7 @@ def test_gaps_get_their_conditional_means():
 
 def test_a_reading_within_its_range_is_wild_if_the_others_belie_it():
     rows = normal(1, 1200, 2, dtype=float) @ normal(2, 2, 6, dtype=float) + 0.05 * normal(3, 1200, 6, dtype=float)
-    screen = Screen.of(rows[:1000], rng())
+    screen = Screen.of(rows[:1000], np.arange(1000) % 2, rng())
     live = rows[1000:][np.abs(rows[1000:, 2]) > rows[:, 2].std()]
     assert not screen.wild(live).any()
     live[:, 2] *= -1

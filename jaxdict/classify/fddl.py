@@ -292,11 +292,16 @@ class FDDL(Classifier, Learner[FDDLState]):
 
 def labelled_signals(batch: Batch, dtype: Any) -> tuple[Array, Array]:
     """The signals, 0 where missing or left out, and their labels, -1 for those left out."""
+    signals, labels = _with_usable_labels(batch, dtype)
+    return jnp.where(labels[:, None] >= 0, signals, 0), labels
+
+
+def _with_usable_labels(batch: Batch, dtype: Any) -> tuple[Array, Array]:
+    """Likewise, in NumPy or JAX, but a signal that is left out may hold anything."""
     xp = namespace(batch)
-    signals = (batch.signals if batch.mask is None else xp.where(batch.mask, batch.signals, 0)).astype(dtype)
+    signals = xp.asarray(batch.signals if batch.mask is None else xp.where(batch.mask, batch.signals, 0), dtype)
     usable = xp.isfinite(xp.sum(signals**2, 1)) & (True if batch.mask is None else batch.mask.any(1))
-    labels = xp.where(usable, _labels(batch), -1)
-    return xp.where(labels[:, None] >= 0, signals, 0), labels
+    return signals, xp.where(usable, _labels(batch), -1)
 
 
 def _labels(batch: Batch) -> Array:
@@ -311,12 +316,14 @@ def _start(layout: Layout, fddl: FDDL, key: PRNGKeyArray, batch: Batch) -> FDDLS
 
 def _start_locally(shards: Shards, fddl: FDDL, key: PRNGKeyArray, batch: Batch) -> tuple[Array, Array, Array, Array]:
     xp = namespace(batch)
-    signals, labels = labelled_signals(batch if xp is np else lax.stop_gradient(batch), working_dtype(batch.signals))
+    batch = batch if xp is np else lax.stop_gradient(batch)
     if fddl.local:
+        signals, labels = _with_usable_labels(batch, working_dtype(batch.signals))
         atoms, counts = sampled_atoms(key, signals, batch.mask, labels, (fddl.n_classes, fddl.atoms_per_class), shards)
         codes = xp.zeros_like(signals, shape=(len(signals), fddl.atoms_per_class))
         return atoms.reshape(-1, signals.shape[1]), xp.zeros_like(atoms[:, :, 0]), counts.astype(atoms.dtype), codes
 
+    signals, labels = labelled_signals(batch, working_dtype(batch.signals))
     classes = fddl._classes(labels, shards, signals.dtype)
     if batch.mask is not None:
         means = divide_or_zero(classes.means(signals), classes.means(batch.mask.astype(signals.dtype)))

@@ -16,7 +16,7 @@ from ..classify.multiview import MultiViewState
 from .common import unmasked
 from .features import FirstReleaseView
 from .tables.explaining import Explanation, explain, labelled_like
-from .tables.reading import NUMBERS, as_frame, by_name, checked_weights, class_weights, name_row
+from .tables.reading import NUMBERS, as_frame, as_numbers, by_name, checked_weights, class_weights, name_row
 from .tables.training import train
 from .tables.view_training import Settings
 from .tables.views import Evidence, View, Witness
@@ -46,7 +46,7 @@ class FDDLClassifier(ClassifierMixin, BaseEstimator):
 
     Attributes:
         classes_: The labels, sorted.
-        choices_: For each view, a dict of the settings that it ended with.
+        choices_: For each view, a dict of the settings that it ended with, and of how many readings were wild.
         state_: The `MultiViewState`, without the training rows' codes.
         history_: Its training history.
         view_weights_: What each view's class errors are multiplied by, to give log odds.
@@ -175,7 +175,9 @@ class FDDLClassifier(ClassifierMixin, BaseEstimator):
         """
         views = self._present_day_views("novelty")
         if all(view.familiar is None for view in views):
-            raise ValueError("novelty needs held-out rows: fit with calibrate=True and plain=False, on at least 5 rows")
+            raise ValueError(
+                "novelty needs held-out rows: fit with calibrate=True and plain=False, on at least 20 rows"
+            )
         scores = [[view.novelty(part) for view, part in zip(views, parts, strict=True)] for parts in self._chunks(X)]
         return np.fmax.reduce(np.concatenate(scores, axis=1))
 
@@ -194,7 +196,7 @@ class FDDLClassifier(ClassifierMixin, BaseEstimator):
         if len(self.classes_) < 2 or (against is not None and against not in self.classes_.tolist()):
             raise ValueError(f"explain needs two classes, and against must be one of {self.classes_}, got {against!r}")
         rival = None if against is None else self.classes_.tolist().index(against)
-        chunks = [explain(views, self._weights().T, self.classes_, rival, *chunk) for chunk in self._scored_chunks(X)]
+        chunks = [explain(views, self._weights(), self.classes_, rival, *chunk) for chunk in self._scored_chunks(X)]
         explanation = Explanation(*map(np.concatenate, zip(*chunks, strict=True)))
         if not hasattr(X, "iloc"):
             return explanation
@@ -222,12 +224,12 @@ class FDDLClassifier(ClassifierMixin, BaseEstimator):
     def _scored_chunks(self, X: Any) -> Iterator[tuple[list[np.ndarray], np.ndarray, np.ndarray]]:
         """Each chunk, with its weighted errors, `(views, rows, classes)`, and its log odds."""
         for parts in self._chunks(X):
-            evidence = Evidence.of([view.opinion(part) for view, part in zip(self.views_, parts, strict=True)])
-            errors = np.einsum("kv,kvnc->vnc", self._weights(), evidence.errors)
-            yield parts, errors, np.where(evidence.possible, self.intercept_ - errors.sum(0), -np.inf)
+            witnesses = zip(self.views_, parts, self._weights(), strict=True)
+            (errors,), possible = Evidence.of([view.opinion(part, weights) for view, part, weights in witnesses])
+            yield parts, errors, np.where(possible, self.intercept_ - errors.sum(0), -np.inf)
 
     def _weights(self) -> np.ndarray:
-        return np.stack([self.view_weights_, self.centroid_weights_, self.global_weights_])
+        return np.stack([self.view_weights_, self.centroid_weights_, self.global_weights_], axis=1)
 
     def _settings(self) -> Settings:
         landmarks = as_count("landmarks", self.landmarks, 0)
@@ -238,7 +240,7 @@ class FDDLClassifier(ClassifierMixin, BaseEstimator):
 
     def _table(self, X: Any, reset: bool) -> tuple[np.ndarray, list[int]]:
         """The views side by side, and their sizes."""
-        table = validate_data(self, unmasked(X), reset=reset, **NUMBERS)
+        table = validate_data(self, as_numbers(unmasked(X)), reset=reset, **NUMBERS)
         return table, [table.shape[1]]
 
     def _view_names(self, count: int) -> list[Any]:
@@ -326,16 +328,21 @@ class MixedRateClassifier(FDDLClassifier):
 
     def _table(self, X: Any, reset: bool) -> tuple[np.ndarray, list[int]]:
         is_frame = hasattr(X, "columns")
-        if self.view_columns is not None and (self.view_sizes is not None or not is_frame):
-            raise ValueError("view_columns needs X to be a DataFrame, and view_sizes to be None")
+        if self.view_columns is not None and self.view_sizes is not None:
+            raise ValueError("view_columns needs view_sizes to be None")
+        if self.view_columns is not None and not is_frame:
+            raise ValueError(
+                f"view_columns needs X to be a DataFrame, got {type(X).__name__}; "
+                'in a pipeline, call its set_output(transform="pandas")'
+            )
         if self.view_columns is not None and reset:
             self.n_features_in_ = len(X.columns)
             self.feature_names_in_ = np.array(X.columns, object)
             if not all(isinstance(name, str) for name in X.columns):
                 del self.feature_names_in_
-            return by_name(X, self._groups(), needs_all=True)
+            return by_name(X, self._groups(), fitted_on=None)
         if not reset and is_frame and (groups := self._groups()):
-            return by_name(X, groups, needs_all=False)
+            return by_name(X, groups, getattr(self, "feature_names_in_", ()))
 
         table, whole = super()._table(X, reset)
         sizes = list(as_shape("view_sizes", whole if self.view_sizes is None else self.view_sizes))

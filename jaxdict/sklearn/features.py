@@ -7,7 +7,6 @@ from sklearn.preprocessing import normalize
 
 from ..classify.fddl import FDDL, FDDLState
 from .common import precision_of
-from .tables.model import KINDS
 from .tables.views import Opinion
 
 _KERNEL_SHARPNESS = 0.4  # Over the mean squared difference of standardised features.
@@ -45,11 +44,11 @@ class FirstReleaseView(NamedTuple):
     fddl: FDDL
     state: FDDLState
 
-    def opinion(self, readings: np.ndarray) -> Opinion:
+    def opinion(self, readings: np.ndarray, weights: np.ndarray) -> Opinion:
         present = ~np.isnan(readings).all(1)
-        errors = np.zeros((KINDS, present.sum(), self.fddl.n_classes))
+        errors = np.zeros((1, present.sum(), self.fddl.n_classes))
         if present.any():
             signals, mask = self.features(readings[present].astype(self.state.dictionary.dtype))
             with precision_of(signals):
-                errors[0] = self.fddl.class_errors(self.state, signals, mask)
+                errors[0] = weights[0] * np.asarray(self.fddl.class_errors(self.state, signals, mask))
         return Opinion(present, errors, self.state.class_counts)

@@ -1,12 +1,13 @@
 """Turns a view's standardised rows into the signals that FDDL takes."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import equinox as eqx
 import numpy as np
 
 from ..._runtime.host import namespace
-from .lifting import Kernel, Scatter, choose_landmarks, product, squared_distances
+from .lifting import Kernel, Scatter, choose_landmarks, drawn_in, product, squared_distances, widest_gap
 from .rows import class_means, in_chunks, some_of_each
 from .scaling import Metric, Scale, Scaling, reciprocals, unit_rows
 
@@ -32,6 +33,7 @@ class Features(eqx.Module):
     mean: np.ndarray
     whitener: np.ndarray | None
     centroids: np.ndarray | None  # Of the classes. The papers' features have none, and no constant.
+    reach: float = np.inf  # As for `drawn_in`.
 
     @staticmethod
     def of(
@@ -46,13 +48,15 @@ class Features(eqx.Module):
             return Features(scaling, None, mean, None, class_means(scaled - mean, labels, n_classes))
         kernel = Kernel(choose_landmarks(scaled, labels, landmarks, rng), recipe.sharpness) if landmarks else None
         lifted = in_chunks(kernel, scaled, landmarks) if kernel else scaled
-        return Features.whitened(scaling, kernel, Scatter.of(lifted, labels, n_classes, kernel), recipe.ridge)
+        features = Features.whitened(scaling, kernel, Scatter.of(lifted, labels, n_classes, kernel), recipe.ridge)
+        return dataclasses.replace(features, reach=widest_gap(kernel.landmarks)) if kernel else features
 
     @staticmethod
     def whitened(scaling: Scaling, kernel: Kernel | None, scatter: Scatter, ridge: float) -> "Features":
         whitener = scatter.whitener(ridge)
         centroids = (scatter.class_means - scatter.mean) @ whitener
-        return Features(scaling, kernel, *(array.astype(np.float32) for array in (scatter.mean, whitener, centroids)))
+        mean, whitener, centroids = (array.astype(np.float32) for array in (scatter.mean, whitener, centroids))
+        return Features(scaling, kernel, mean, whitener, centroids)
 
     @staticmethod
     def plain(rows: np.ndarray, is_sparse: bool) -> "Features":
@@ -70,7 +74,7 @@ class Features(eqx.Module):
 
     def coordinates(self, rows: Any) -> Any:
         scaled = self.scaling(rows)
-        return self.whiten(self.kernel(scaled) if self.kernel else scaled)
+        return self.whiten(self.kernel(drawn_in(scaled, self.kernel.landmarks, self.reach)) if self.kernel else scaled)
 
     def whiten(self, lifted: Any) -> Any:
         centred = lifted - self.mean.astype(lifted.dtype)[None]

@@ -52,6 +52,24 @@ class Kernel(eqx.Module):
         return namespace(rows).exp(-(self.sharpness * squared_distances(rows, self.landmarks)).clip(max=50))
 
 
+def drawn_in(rows: Any, landmarks: Any, reach: Any) -> Any:
+    """Moves each row to within `reach` of its nearest landmark.
+
+    Far from them all the kernel is 0, and a worse case of some class would look like any other.
+    """
+    xp = namespace(rows)
+    nearest = landmarks[squared_distances(rows, landmarks).argmin(1)].astype(rows.dtype)
+    distances = xp.sqrt(((rows - nearest) ** 2).sum(1, keepdims=True) + 1e-20)
+    return nearest + (rows - nearest) * xp.minimum(reach / distances, 1)
+
+
+def widest_gap(landmarks: np.ndarray) -> float:
+    """Nearly every landmark has another within this distance."""
+    distances = squared_distances(landmarks, landmarks)
+    distances[distances < 1e-5] = np.inf
+    return float(np.sqrt(np.quantile(distances.min(1), 0.98, method="higher")))
+
+
 class Scatter(NamedTuple):
     """The first and second moments of a view's features, in float64."""
 

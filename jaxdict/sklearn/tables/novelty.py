@@ -20,7 +20,7 @@ def strangeness(model: ViewModel, gaussian: Gaussian, rows: np.ndarray, class_er
     nearest = np.zeros(len(rows))
     if kernel is not None:
         nearest = np.sqrt(squared_distances(model.features.scaling(rows), kernel.landmarks).min(1))
-    return np.stack([class_errors.min(1), nearest, gaussian.distances(rows)], axis=1)
+    return np.stack([class_errors.min(1), nearest, gaussian.lengths(rows - gaussian.mean)], axis=1)
 
 
 class Familiar(NamedTuple):

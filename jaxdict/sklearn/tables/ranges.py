@@ -7,7 +7,7 @@ _GAP = 2.0  # A reading is far if a gap of this many times the width of the rest
 _FEW_ROWS = 30  # With about this many, the gap is doubled, since they show little of the range.
 _RARE = 0.05  # More far readings than this share are a second regime, unless they are all one value.
 _CHANCE = 1e-3  # Far readings that gather in one class less probably than this are a sign of that class.
-_FILL_VALUES = (-99999, -32768, -9999, -999, 9999, 32767, 65535, 99999)
+_FILL_VALUES = (999, 9999, 32767, 32768, 65535, 99999)  # Or their negatives.
 _HUGE = 1e19
 
 
@@ -16,12 +16,16 @@ def allowed_gap(count: np.ndarray | int) -> np.ndarray:
     return _GAP * (1 + _FEW_ROWS / np.maximum(count, 1))
 
 
+def is_fill_value(values: np.ndarray) -> np.ndarray:
+    return np.isin(np.abs(values), _FILL_VALUES) | (np.abs(values) >= _HUGE)
+
+
 def believable_range(column: np.ndarray, labels: np.ndarray) -> tuple[float, float]:
     """The least and greatest readings that are not wild. The middle half of every class lies within them."""
     counted = np.isfinite(column) & (labels >= 0)
     values = column[counted].astype(float)
     labels = labels[counted]
-    ordinary = ~np.isin(values, _FILL_VALUES) & (np.abs(values) < _HUGE)
+    ordinary = ~is_fill_value(values)
     if not ordinary.any():
         return (values.min(), values.max()) if len(values) else (0.0, 0.0)
     low, high = _class_quartiles(values[ordinary], labels[ordinary])
@@ -45,13 +49,22 @@ def _upper_end(values: np.ndarray, labels: np.ndarray, low: float, high: float) 
     tail = np.unique(values[values >= high])
     for last in np.flatnonzero(np.diff(tail) > allowed_gap(len(values)) * (tail[:-1] - low)):
         is_far = values > tail[last]
-        is_one_value = last == len(tail) - 2
-        if is_one_value or not (is_far.mean() > _RARE or _marks_a_class(is_far, labels)):
+        is_regime = last < len(tail) - 2 and is_far.mean() > _RARE
+        if is_fill_value(tail[last + 1]) or not (
+            is_regime or marks_a_class(np.flatnonzero(is_far)[:, None], labels)[0]
+        ):
             return tail[last]
     return tail[-1]
 
 
-def _marks_a_class(is_far: np.ndarray, labels: np.ndarray) -> bool:
+def marks_a_class(chosen: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """For each column of positions, whether those rows gather in one class."""
     shares = np.bincount(labels) / len(labels)
-    counts = np.bincount(labels[is_far], minlength=len(shares))
-    return len(shares) * binom.sf(counts - 1, counts.sum(), shares).min() < _CHANCE
+    counts = np.array([np.bincount(column, minlength=len(shares)) for column in labels[chosen].T])
+    return len(shares) * binom.sf(counts - 1, len(chosen), shares).min(1) < _CHANCE
+
+
+def telling_ends(rows: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """`(2, columns)`: whether each column's lowest values are a sign of some class, and whether its highest are."""
+    count = min(max(len(rows) // 20, 20), len(rows) // 2 + 1)
+    return np.array([marks_a_class(np.argpartition(end, count - 1, axis=0)[:count], labels) for end in (rows, -rows)])

@@ -1,5 +1,7 @@
 """Checks what the classifiers are given: frames, live rows and weights."""
 
+import difflib
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -8,23 +10,52 @@ from sklearn.utils import check_array, compute_class_weight
 NUMBERS: dict[str, Any] = {"dtype": [np.float64, np.float32], "ensure_all_finite": False}
 
 
-def by_name(frame: Any, groups: list[list[Any]], needs_all: bool) -> tuple[np.ndarray, list[int]]:
-    """Unless it `needs_all`, a view with none of its columns in the frame is absent."""
-    if not groups or not all(groups):
-        raise ValueError(f"view_columns must name at least one column for each view, got {groups}")
+def as_numbers(X: Any) -> Any:
+    """A pandas frame whose columns of objects hold numbers, with NaN for its missing values. Anything else as it is."""
+    if not hasattr(X, "iloc") or X.ndim != 2:
+        return X
+    X = X.copy(deep=False)
+    refused = []
+    for position, (name, dtype) in enumerate(X.dtypes.items()):
+        if dtype.kind == "O":
+            try:
+                X.isetitem(position, X.iloc[:, position].astype(object).to_numpy(float, na_value=np.nan))
+            except (TypeError, ValueError):
+                refused.append(name)
+        elif dtype.kind not in "biuf":
+            refused.append(name)
+    if refused:
+        raise ValueError(f"X's columns {refused} do not hold real numbers; drop or encode them")
+    return X
+
+
+def by_name(frame: Any, groups: list[list[Any]], fitted_on: Collection[str] | None) -> tuple[np.ndarray, list[int]]:
+    """The views side by side, and their sizes. After `fit`, a view with no column in the frame is absent."""
     names = [name for group in groups for name in group]
+    if not groups or not all(groups) or len(set(names)) < len(names):
+        raise ValueError(f"view_columns must name some columns for each view, and none twice, got {groups}")
     columns = set(frame.columns)
     found = np.array([name in columns for name in names])
-    partial = [group for group in groups if needs_all or not found.any() or columns.intersection(group)]
-    if lacking := [name for group in partial for name in group if name not in columns]:
-        advice = "" if needs_all else "; add them as NaN if they were not measured"
+    needed = [group for group in groups if fitted_on is None or not found.any() or columns.intersection(group)]
+    if lacking := [name for group in needed for name in group if name not in columns]:
+        advice = "" if fitted_on is None else "; add them as NaN if they were not measured"
         raise ValueError(f"the views name columns that X lacks: {lacking}{advice}")
-    given = check_array(frame[[name for name in names if name in columns]], input_name="X", **NUMBERS)
+    if fitted_on is not None:
+        _refuse_misspellings([name for name in names if name not in columns], columns - {*names, *fitted_on})
+
+    given = check_array(as_numbers(frame[[name for name in names if name in columns]]), input_name="X", **NUMBERS)
     if given.shape[1] != found.sum():
         raise ValueError(f"X must have one column of each name, got {list(frame.columns)}")
     table = np.full((len(given), len(names)), np.nan, given.dtype)
     table[:, found] = given
     return table, [len(group) for group in groups]
+
+
+def _refuse_misspellings(absent: list[Any], unknown: set[Any]) -> None:
+    spellings = {str(name).casefold(): name for name in unknown}
+    for name in absent:
+        for match in difflib.get_close_matches(str(name).casefold(), spellings, n=1, cutoff=0.75):
+            raise ValueError(f"X lacks the column {name!r}, but has a new one, {spellings[match]!r}; rename or drop it")
 
 
 def as_frame(X: Any) -> Any:

@@ -7,16 +7,19 @@ import numpy as np
 _CHUNK_ENTRIES = 1 << 21
 
 
-def in_chunks(function: Callable[[np.ndarray], np.ndarray], rows: np.ndarray, width: int = 0) -> np.ndarray:
-    """`function(rows)`, for one that treats each row alone, and whose temporary arrays may be `width` wide."""
+def in_chunks(
+    function: Callable[[np.ndarray], np.ndarray], rows: np.ndarray, width: int = 0, length: int = 0
+) -> np.ndarray:
+    """`function(rows)`, for one that treats each row alone, padded with zeros to `length` rows.
+
+    Its temporary arrays may be `width` wide.
+    """
     size = max(_CHUNK_ENTRIES // max(rows.shape[1], width), 1)
     first = function(rows[:size])
-    if len(rows) <= size:
-        return first
-    result = np.empty((len(rows), *first.shape[1:]), first.dtype)
-    result[:size] = first
+    result = np.zeros((max(len(rows), length), *first.shape[1:]), first.dtype)
+    result[: len(first)] = first
     for start in range(size, len(rows), size):
-        result[start : start + size] = function(rows[start : start + size])
+        result[: len(rows)][start : start + size] = function(rows[start : start + size])
     return result
 
 

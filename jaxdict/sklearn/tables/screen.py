@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from sklearn.utils.extmath import randomized_svd
 
-from .ranges import allowed_gap, believable_range
+from .ranges import allowed_gap, believable_range, is_fill_value, telling_ends
 from .rows import in_chunks, some_rows
 
 _SPARSE_SHARE = 0.7  # A view with more zeros than this holds counts or flags, and is not centred.
@@ -14,14 +14,16 @@ _RANK = 64
 _SAMPLE = 20_000
 _ROUNDS = 4  # Of filling and refitting, when training rows have gaps.
 _FILL_STEPS = 20
+_LENIENCE = 5.0
 _SURPRISE = 2.0  # A reading is wild if the others miss it by this many times their worst miss in training.
 
 
 class Gaussian(NamedTuple):
-    """Standardised columns as one normal distribution, whose precision is a multiple of `I − VᵀV`."""
+    """Standardised columns as one normal distribution, whose precision is `(I − VᵀV) / noise`."""
 
     mean: np.ndarray
     directions: np.ndarray  # V, with orthogonal rows no longer than 1.
+    noise: float
 
     @staticmethod
     def of(rows: np.ndarray) -> "Gaussian":
@@ -36,7 +38,7 @@ class Gaussian(NamedTuple):
             variances, vectors = norms.astype(float) ** 2 / count, transposed.T
             noise += max(np.square(centred).sum(dtype=float) / count - variances.sum(), 0) / width
         variances = variances.clip(0)
-        return Gaussian(mean, (vectors * np.sqrt(variances / (variances + noise))).T)
+        return Gaussian(mean, (vectors * np.sqrt(variances / (variances + noise))).T, noise)
 
     def _times_precision(self, rows: np.ndarray) -> np.ndarray:
         return rows - rows @ self.directions.T @ self.directions
@@ -46,14 +48,13 @@ class Gaussian(NamedTuple):
         return 1 - np.sum(self.directions**2, 0)
 
     def misses(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """How far each entry is from what the others lead one to expect: as it is, and over its own uncertainty."""
-        pulls = np.abs(self._times_precision(rows - self.mean))
+        """How far each entry is above what the others lead one to expect, and that over its own uncertainty."""
+        pulls = self._times_precision(rows - self.mean)
         return pulls / self._precisions, pulls / np.sqrt(self._precisions)
 
-    def distances(self, rows: np.ndarray) -> np.ndarray:
-        """Mahalanobis distances from the mean, up to a factor."""
-        centred = rows - self.mean
-        return np.sqrt(np.sum(centred * self._times_precision(centred), 1).clip(0))
+    def lengths(self, differences: np.ndarray) -> np.ndarray:
+        """Mahalanobis distances."""
+        return np.sqrt(np.sum(differences * self._times_precision(differences), 1).clip(0) / self.noise)
 
     def filled(self, rows: np.ndarray) -> np.ndarray:
         """Each NaN becomes its mean given the rest of its row, by conjugate gradients for all the rows at once."""
@@ -74,41 +75,63 @@ class Gaussian(NamedTuple):
         return rows
 
 
+class Limits(NamedTuple):
+    """The lower and upper bounds on some quantity, `(2, columns)` each."""
+
+    strict: np.ndarray  # For what a broken sensor reads: 0, or a fill value.
+    lenient: np.ndarray  # Wider at an end that marks a class, since a worse case of that class lies beyond it.
+
+    @staticmethod
+    def of(ends: np.ndarray, margins: np.ndarray, is_telling: np.ndarray) -> "Limits":
+        margins = np.array([[-1], [1]]) * margins
+        return Limits(ends + margins, ends + np.where(is_telling, _LENIENCE, 1) * margins)
+
+    def are_broken(self, values: np.ndarray, looks_dead: np.ndarray) -> np.ndarray:
+        strictly, leniently = ((values < low) | (values > high) for low, high in self)
+        return np.where(looks_dead, strictly, leniently)
+
+
 class Screen(NamedTuple):
     """What a view's training rows say about which readings are believable."""
 
-    lowest: np.ndarray
-    highest: np.ndarray
     centres: np.ndarray
     factors: np.ndarray  # 0 for a constant column, which says nothing whatever it holds later.
-    gaussian: Gaussian
-    worst_misses: np.ndarray | None  # None if there were too few rows to tell.
     is_sparse: bool
+    gaussian: Gaussian
+    ranges: Limits
+    misses: Limits | None  # None if there were too few rows to tell.
 
     @staticmethod
-    def of(rows: np.ndarray, rng: np.random.RandomState) -> "Screen":
+    def of(rows: np.ndarray, labels: np.ndarray, rng: np.random.RandomState) -> "Screen":
         """From rows whose wild readings are already NaN."""
         lowest, highest, centres, spreads, counts = np.transpose([_summary(column) for column in rows.T])
         is_sparse = np.sum(rows == 0) > _SPARSE_SHARE * counts.sum()
         centres = np.where(is_sparse & (lowest <= 0) & (highest >= 0), 0, centres)
         widths = highest - lowest
-        margins = np.where(widths > 0, allowed_gap(counts) / 2 * widths, np.inf)
         factors = np.divide(1, spreads, out=np.zeros_like(spreads), where=widths > 0)
-        sample = ((rows[some_rows(len(rows), _SAMPLE, rng)] - centres) * factors).astype(np.float32)
+
+        chosen = some_rows(len(rows), _SAMPLE, rng)
+        labels = labels[chosen]
+        sample = ((rows[chosen] - centres) * factors).astype(np.float32)
         complete = np.nan_to_num(sample)
         gaussian = Gaussian.of(complete)
         for _ in range(_ROUNDS if np.isnan(sample).any() else 0):
             complete = gaussian.filled(sample)
             gaussian = Gaussian.of(complete)
-        worst_misses = None
-        if len(sample) >= 10 * rows.shape[1] + 100:
-            worst_misses = np.quantile(gaussian.misses(complete)[0], 0.999, axis=0, method="higher")
-        return Screen(lowest - margins, highest + margins, centres, factors, gaussian, worst_misses, is_sparse)
+
+        margins = np.where(widths > 0, allowed_gap(counts) / 2 * widths, np.inf)
+        ranges = Limits.of(np.stack([lowest, highest]), margins, telling_ends(complete, labels))
+        if len(sample) < 10 * rows.shape[1] + 100:
+            return Screen(centres, factors, is_sparse, gaussian, ranges, None)
+        misses = gaussian.misses(complete)[0]
+        margins = np.maximum(_SURPRISE * np.quantile(np.abs(misses), 0.999, axis=0, method="higher"), 1)
+        limits = Limits.of(np.zeros(1), margins, telling_ends(misses, labels))
+        return Screen(centres, factors, is_sparse, gaussian, ranges, limits)
 
     def standardised(self, rows: np.ndarray) -> np.ndarray:
-        """In float64, with NaN for what is not finite."""
-        with np.errstate(over="ignore"):
-            return ((np.where(np.isfinite(rows), rows, np.nan) - self.centres) * self.factors).clip(-1e6, 1e6)
+        """In float64."""
+        with np.errstate(over="ignore", invalid="ignore"):
+            return ((rows - self.centres) * self.factors).clip(-1e6, 1e6)
 
     def completed(self, rows: np.ndarray, dtype: np.dtype | type) -> np.ndarray:
         """Standardised, with the missing entries estimated."""
@@ -116,15 +139,17 @@ class Screen(NamedTuple):
 
     def wild(self, rows: np.ndarray) -> np.ndarray:
         """True for a reading far outside its column's range, or far from what the row's other readings imply."""
-        wild = np.isinf(rows) | (rows < self.lowest) | (rows > self.highest)
-        if self.worst_misses is None:
+        looks_dead = (rows == 0) | is_fill_value(rows)
+        wild = np.isinf(rows) | self.ranges.are_broken(rows, looks_dead)
+        if self.misses is None:
             return wild
         suspects = np.arange(len(rows))
         for _ in range(max(rows.shape[1] // 8, 1)):  # One bad reading makes others look wrong, so the worst goes first.
             kept = np.where(wild[suspects], np.nan, rows[suspects])
             misses, scores = self.gaussian.misses(self.completed(kept, float))
-            worst = scores.argmax(1)
-            found = misses[np.arange(len(worst)), worst] > np.maximum(_SURPRISE * self.worst_misses[worst], 1)
+            # Two tied columns miss each other equally, and then the one that looks dead is to blame.
+            worst = np.argmax(np.abs(scores) * (1 + 0.1 * looks_dead[suspects]), 1)
+            found = self.misses.are_broken(misses, looks_dead[suspects])[np.arange(len(worst)), worst]
             suspects = suspects[found]
             wild[suspects, worst[found]] = True
         return wild

@@ -16,8 +16,9 @@ from ..common import key_from
 from .calibration import HeldOut
 from .explaining import reference_rows
 from .folds import distinct_rows, fold_places, held_out, is_series
+from .model import KINDS
 from .novelty import ALARM_SHARE, Familiar, strangeness
-from .rows import some_rows
+from .rows import class_means, some_rows
 from .screen import without_wild
 from .view_training import Settings, ViewTrainer
 from .views import Evidence, Opinion, View, no_opinion
@@ -25,7 +26,7 @@ from .views import Evidence, Opinion, View, no_opinion
 _FOLDS = 5
 _ENOUGH_HELD = 900  # No further fold is fitted once this many rows have been held out.
 _MOST_HELD = 4000
-_LEAST_HELD = 5  # For a view's novelty to mean anything.
+_LEAST_HELD = 20  # For a view's novelty to mean anything.
 
 
 class Trained(NamedTuple):
@@ -46,7 +47,9 @@ def train(
 ) -> Trained:
     """`table` holds the views side by side, and `labels` count from 0 with none left out."""
     n_classes = labels.max() + 1
+    gaps = np.isnan(table).sum(0)
     table = without_wild(table, np.where(weights > 0, labels, -1))
+    wild = np.add.reduceat(np.isnan(table).sum(0) - gaps, np.cumsum([0, *sizes[:-1]]))
     weights = weights * ~np.isnan(table).all(1)
     if not weights.any():
         raise ValueError("X must have a finite reading in some row that counts")
@@ -82,9 +85,10 @@ def train(
         for position, trainer in enumerate(trainers):
             if trainer:
                 model, history = trainer.learn(np.ones(len(labels), bool), settings.steps, key, rng)
+                means = class_means(trainer.rows, trainer.labels, n_classes)
                 references = reference_rows(trainer.rows, trainer.labels, n_classes, rng)
-                views[position] = View(n_classes, trainer.screen, model, references, familiar[position])
-                choices[position] = trainer.choices(model)
+                views[position] = View(n_classes, trainer.screen, model, means, references, familiar[position])
+                choices[position] = trainer.choices(model) | {"wild_readings": int(wild[position])}
                 histories.append(history)
                 bar.update()
     return Trained(views, view_weights, prior_weight, choices, _mean_history(histories, measured))
@@ -104,7 +108,7 @@ def _validate(
     evidence = []
     measures: list[list[np.ndarray]] = [[np.zeros((0, 3))] for _ in trainers]
     for fold, held in zip(folds, tested, strict=True):
-        opinions = [no_opinion(len(held), n_classes)] * len(trainers)
+        opinions = [no_opinion(len(held), n_classes, KINDS)] * len(trainers)
         for position, trainer in enumerate(trainers):
             if trainer and (trainer.present & ~fold).any():
                 model, _ = trainer.learn(~fold, trainer.fold_steps, key, rng)

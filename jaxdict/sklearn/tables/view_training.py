@@ -19,6 +19,7 @@ _MOST_ATOMS = 4096
 _MOST_GLOBAL_CLASSES = 50
 _LARGE = 8192  # Rows. A larger table feeds more atoms, and compiling for each view costs it less than padding would.
 _PLAIN_WEIGHT = 10.0
+_FEW_ROWS = 20  # A view with this many is given half the usual weight, until validation says otherwise.
 
 
 class Settings(NamedTuple):
@@ -63,7 +64,7 @@ class ViewTrainer:
         if not present.any():
             return None
         readings = readings if present.all() else readings[present]
-        screen = Screen.of(readings, rng)
+        screen = Screen.of(readings, labels[present], rng)
         recipe = None if settings.plain else Recipe(Scale.COSINE if screen.is_sparse else Scale.STANDARD)
         rows = screen.completed(readings, np.float32)
         return ViewTrainer(present, rows, labels[present], weights[present], n_classes, screen, settings, recipe)
@@ -80,7 +81,10 @@ class ViewTrainer:
 
     @property
     def usual_weights(self) -> tuple[float, ...]:
-        return (*USUAL_WEIGHTS, _PLAIN_WEIGHT * self._has_partner) if self.recipe else (_PLAIN_WEIGHT, 0, 0)
+        if self.recipe is None:
+            return _PLAIN_WEIGHT, 0, 0
+        trust = len(self.rows) / (len(self.rows) + _FEW_ROWS)
+        return tuple(trust * weight for weight in (*USUAL_WEIGHTS, _PLAIN_WEIGHT * self._has_partner))
 
     @property
     def _has_partner(self) -> bool:
@@ -138,12 +142,10 @@ class ViewTrainer:
         else:
             features = Features.of(rows, labels, self.n_classes, self.recipe, self._landmarks, rng)
         length, width = self._padded_shape
-        spare = (0, max(length - len(rows), 0))
-        signals = in_chunks(lambda part: features.signals(features.coordinates(part), width), rows, width)
-        signals = np.pad(signals, (spare, (0, 0))) if any(spare) else signals
-        state, history = learn_dictionaries(
-            self._fddl(), signals, np.pad(labels, spare, constant_values=-1), key, steps
-        )
+        signals = in_chunks(lambda part: features.signals(features.coordinates(part), width), rows, width, length)
+        labels = np.pad(labels, (0, len(signals) - len(rows)), constant_values=-1)
+        del rows
+        state, history = learn_dictionaries(self._fddl(), signals, labels, key, steps)
         partner = None
         if self._has_partner:
             partner, _ = dataclasses.replace(self, recipe=None).learn(used, self.settings.steps, key, rng)
