@@ -74,6 +74,21 @@ def test_a_dead_sensor_counts_as_missing(model, reading):
     close(model.predict_proba(offline), model.predict_proba(LIVE[VIEWS["fast"]]), 1e-9)
 
 
+@pytest.mark.slow
+def test_a_zero_is_a_dead_sensor_unless_the_row_is_like_a_class_that_reads_zero():
+    def feed(seed):
+        valve, noise = normal(seed, 2, 1000, dtype=float)
+        is_lost = np.arange(1000) % 70 == 0
+        flow = np.where(is_lost, 0, 3 + 0.5 * valve + 0.02 * noise)
+        return np.c_[flow, np.where(is_lost, 8 + 0.1 * noise, valve)], is_lost
+
+    model = FDDLClassifier(random_state=0).fit(*feed(0))
+    rows, is_lost = feed(1)
+    rows[:, 0] = 0
+    assert np.mean(model.predict(rows) == is_lost) > 0.99
+    assert model.explain(rows[:3]).wild.tolist() == [[False, False], [True, False], [True, False]]
+
+
 def test_a_worse_case_of_a_known_fault_is_that_fault(model):
     worse = pd.DataFrame({"flow": 200 - np.arange(6.0, 50, 4), "valve": 50, "level": 70, "volts": 230, "shake": 0})
     assert set(model.predict(worse)) == {"leak"}

@@ -9,6 +9,8 @@ from .ranges import allowed_gap, believable_range, is_fill_value, telling_ends
 from .rows import in_chunks, some_rows
 
 _SPARSE_SHARE = 0.7  # A view with more zeros than this holds counts or flags, and is not centred.
+_SELDOM = 0.02
+_MANY_VALUES = 30
 _FULL_RANK = 256  # A wider view is modelled by its leading directions alone.
 _RANK = 64
 _SAMPLE = 20_000
@@ -97,6 +99,7 @@ class Screen(NamedTuple):
     centres: np.ndarray
     factors: np.ndarray  # 0 for a constant column, which says nothing whatever it holds later.
     is_sparse: bool
+    seldom_zero: np.ndarray  # True for a column of many values, of which few are 0.
     gaussian: Gaussian
     ranges: Limits
     misses: Limits | None  # None if there were too few rows to tell.
@@ -104,8 +107,10 @@ class Screen(NamedTuple):
     @staticmethod
     def of(rows: np.ndarray, labels: np.ndarray, rng: np.random.RandomState) -> "Screen":
         """From rows whose wild readings are already NaN."""
-        lowest, highest, centres, spreads, counts = np.transpose([_summary(column) for column in rows.T])
-        is_sparse = np.sum(rows == 0) > _SPARSE_SHARE * counts.sum()
+        lowest, highest, centres, spreads, counts, distinct = np.transpose([_summary(column) for column in rows.T])
+        zeros = np.sum(rows == 0, 0)
+        is_sparse = zeros.sum() > _SPARSE_SHARE * counts.sum()
+        seldom_zero = (zeros < _SELDOM * counts) & (distinct > _MANY_VALUES)
         centres = np.where(is_sparse & (lowest <= 0) & (highest >= 0), 0, centres)
         widths = highest - lowest
         factors = np.divide(1, spreads, out=np.zeros_like(spreads), where=widths > 0)
@@ -122,11 +127,11 @@ class Screen(NamedTuple):
         margins = np.where(widths > 0, allowed_gap(counts) / 2 * widths, np.inf)
         ranges = Limits.of(np.stack([lowest, highest]), margins, telling_ends(complete, labels))
         if len(sample) < 10 * rows.shape[1] + 100:
-            return Screen(centres, factors, is_sparse, gaussian, ranges, None)
+            return Screen(centres, factors, is_sparse, seldom_zero, gaussian, ranges, None)
         misses = gaussian.misses(complete)[0]
         margins = np.maximum(_SURPRISE * np.quantile(np.abs(misses), 0.999, axis=0, method="higher"), 1)
         limits = Limits.of(np.zeros(1), margins, telling_ends(misses, labels))
-        return Screen(centres, factors, is_sparse, gaussian, ranges, limits)
+        return Screen(centres, factors, is_sparse, seldom_zero, gaussian, ranges, limits)
 
     def standardised(self, rows: np.ndarray) -> np.ndarray:
         """In float64."""
@@ -158,8 +163,8 @@ class Screen(NamedTuple):
 def _summary(column: np.ndarray) -> tuple[float, ...]:
     values = column[~np.isnan(column)].astype(float)
     if not len(values):
-        return 0, 0, 0, 0, 0
-    return values.min(), values.max(), np.median(values), values.std(), len(values)
+        return 0, 0, 0, 0, 0, 0
+    return values.min(), values.max(), np.median(values), values.std(), len(values), len(np.unique(values))
 
 
 def without_wild(rows: np.ndarray, labels: np.ndarray) -> np.ndarray:

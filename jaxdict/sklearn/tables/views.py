@@ -13,6 +13,7 @@ from .novelty import Familiar, strangeness
 from .screen import Screen
 
 _MOST_GUESSES = 16  # Among more classes, one reading seldom decides, and a guess for each would cost too much.
+_NOVELTY_OF_DEAD = 0.4  # A reading of 0 that adds this much is taken for a dead sensor.
 _NEGLIGIBLE = 0.4  # Standard deviations.
 
 
@@ -52,7 +53,16 @@ class View(NamedTuple):
 
     def believable(self, readings: np.ndarray) -> np.ndarray:
         """The readings, with NaN for the wild ones."""
-        return readings if self.screen is None else np.where(self.screen.wild(readings), np.nan, readings)
+        if self.screen is None:
+            return readings
+        readings = np.where(self.screen.wild(readings), np.nan, readings)
+        # Some class may truly read 0 there, but then the row would look like that class.
+        zeros = (readings == 0) & self.screen.seldom_zero
+        if len(suspects := np.flatnonzero(zeros.any(1))):
+            without = np.where(zeros[suspects], np.nan, readings[suspects])
+            is_dead = self.novelty(readings[suspects]) > self.novelty(without).clip(0) + _NOVELTY_OF_DEAD
+            readings[suspects[is_dead]] = without[is_dead]
+        return readings
 
     def opinion(self, readings: np.ndarray, weights: np.ndarray) -> Opinion:
         if self.screen is None or self.model is None:
