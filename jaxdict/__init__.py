@@ -10,7 +10,8 @@ from ._pickles import register_former_modules
 from ._runtime.fields import field
 from ._runtime.memory import TooLargeError
 from .classify.classifier import SRC, ClassifierState
-from .classify.fddl import FDDL, FDDLInfo, FDDLState, fisher_codes
+from .classify.fddl import FDDL, FDDLInfo, FDDLState
+from .classify.fisher_coding import fisher_codes
 from .classify.multiview import MultiView, MultiViewInfo, MultiViewState
 from .coders.base import Coder
 from .coders.basis_pursuit import BasisPursuit

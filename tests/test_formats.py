@@ -72,6 +72,13 @@ def test_a_pickled_estimator_gives_its_answers(folder, name, tmp_path):
         assert estimator.partial_fit(saved.SIGNALS).n_iter_ == 3
 
 
+def test_a_pickled_table_classifier_still_answers_and_finds_novelty():
+    with warnings.catch_warnings(action="ignore", category=InconsistentVersionWarning):
+        estimator, rows, probabilities, novelty = pickle.loads((FIXTURES / "table_classifier.pickle").read_bytes())
+    close(estimator.predict_proba(rows), probabilities, 2e-3)
+    close(estimator.novelty(rows), novelty, 2e-3)
+
+
 def test_the_first_file_opens_and_resumes():
     D, _, X = planted(0, atoms=4, features=3, sparsity=1)
     learner = jd.Alternating(jd.OMP(1), jd.BlockDescent())

@@ -176,7 +176,7 @@ class FDDLClassifier(ClassifierMixin, BaseEstimator):
         views = self._present_day_views("novelty")
         if all(view.familiar is None for view in views):
             raise ValueError(
-                "novelty needs held-out rows: fit with calibrate=True and plain=False, on at least 20 rows"
+                "novelty needs held-out rows: fit with calibrate=True and plain=False, on 20 distinct rows or more"
             )
         scores = [[view.novelty(part) for view, part in zip(views, parts, strict=True)] for parts in self._chunks(X)]
         return np.fmax.reduce(np.concatenate(scores, axis=1))

@@ -60,7 +60,7 @@ def drawn_in(rows: Any, landmarks: Any, reach: Any) -> Any:
     xp = namespace(rows)
     nearest = landmarks[squared_distances(rows, landmarks).argmin(1)].astype(rows.dtype)
     distances = xp.sqrt(((rows - nearest) ** 2).sum(1, keepdims=True) + 1e-20)
-    return nearest + (rows - nearest) * xp.minimum(reach / distances, 1)
+    return nearest + (rows - nearest) * (xp.minimum(reach, distances) / distances)
 
 
 def widest_gap(landmarks: np.ndarray) -> float:
