@@ -1,6 +1,7 @@
 """Chooses a view's `Recipe` by cross-validation, on a sample and with a quick stand-in for the dictionaries."""
 
 import functools
+import itertools
 from collections.abc import Iterable
 
 import numpy as np
@@ -19,6 +20,7 @@ _HELD_ROWS = 1200
 _LANDMARKS = 192
 _ATOMS = 128
 _SHARPNESSES = (0.08, 0.3, 1.0)
+_SHARPER = (3.0, 8.0)  # Each is tried only if the one before it has won.
 _RIDGES = (0.01, 0.1, 1.0)
 _DOUBT = 0.5  # A rival has to win by this many standard errors.
 
@@ -107,4 +109,6 @@ def choose_recipe(
         rivals.append(start._replace(metric=Metric.WHITENED))
     recipe = best(recipe, rivals)
     recipe = best(recipe, (recipe._replace(sharpness=sharpness) for sharpness in _SHARPNESSES if landmarks))
+    for blunter, sharper in itertools.pairwise((_SHARPNESSES[-1], *_SHARPER)):
+        recipe = best(recipe, [recipe._replace(sharpness=sharper)] * (recipe.sharpness == blunter))
     return best(recipe, (recipe._replace(ridge=ridge) for ridge in _RIDGES))
