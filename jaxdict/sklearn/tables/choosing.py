@@ -110,5 +110,6 @@ def choose_recipe(
     recipe = best(recipe, rivals)
     recipe = best(recipe, (recipe._replace(sharpness=sharpness) for sharpness in _SHARPNESSES if landmarks))
     for blunter, sharper in itertools.pairwise((_SHARPNESSES[-1], *_SHARPER)):
-        recipe = best(recipe, [recipe._replace(sharpness=sharper)] * (recipe.sharpness == blunter))
+        if recipe.sharpness == blunter:
+            recipe = best(recipe, [recipe._replace(sharpness=sharper)])
     return best(recipe, (recipe._replace(ridge=ridge) for ridge in _RIDGES))

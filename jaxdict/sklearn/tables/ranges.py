@@ -50,9 +50,8 @@ def _upper_end(values: np.ndarray, labels: np.ndarray, low: float, high: float) 
     for last in np.flatnonzero(np.diff(tail) > allowed_gap(len(values)) * (tail[:-1] - low)):
         is_far = values > tail[last]
         is_regime = last < len(tail) - 2 and is_far.mean() > _RARE
-        if is_fill_value(tail[last + 1]) or not (
-            is_regime or marks_a_class(np.flatnonzero(is_far)[:, None], labels)[0]
-        ):
+        is_genuine = is_regime or marks_a_class(np.flatnonzero(is_far)[:, None], labels)[0]
+        if is_fill_value(tail[last + 1]) or not is_genuine:
             return tail[last]
     return tail[-1]
 

@@ -54,8 +54,9 @@ def by_name(frame: Any, groups: list[list[Any]], fitted_on: Collection[str] | No
 def _refuse_misspellings(absent: list[Any], unknown: set[Any]) -> None:
     spellings = {str(name).casefold(): name for name in unknown}
     for name in absent:
-        for match in difflib.get_close_matches(str(name).casefold(), spellings, n=1, cutoff=0.75):
-            raise ValueError(f"X lacks the column {name!r}, but has a new one, {spellings[match]!r}; rename or drop it")
+        if matches := difflib.get_close_matches(str(name).casefold(), spellings, n=1, cutoff=0.75):
+            new = spellings[matches[0]]
+            raise ValueError(f"X lacks the column {name!r}, but has a new one, {new!r}; rename or drop it")
 
 
 def as_frame(X: Any) -> Any:

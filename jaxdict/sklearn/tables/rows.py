@@ -19,7 +19,8 @@ def in_chunks(
     result = np.zeros((max(len(rows), length), *first.shape[1:]), first.dtype)
     result[: len(first)] = first
     for start in range(size, len(rows), size):
-        result[: len(rows)][start : start + size] = function(rows[start : start + size])
+        chunk = slice(start, min(start + size, len(rows)))
+        result[chunk] = function(rows[chunk])
     return result
 
 

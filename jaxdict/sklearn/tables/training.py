@@ -47,15 +47,16 @@ def train(
 ) -> Trained:
     """`table` holds the views side by side, and `labels` count from 0 with none left out."""
     n_classes = labels.max() + 1
+    cuts = np.cumsum(sizes)[:-1]
     gaps = np.isnan(table).sum(0)
     table = without_wild(table, np.where(weights > 0, labels, -1))
-    wild = np.add.reduceat(np.isnan(table).sum(0) - gaps, np.cumsum([0, *sizes[:-1]]))
+    wild = np.split(np.isnan(table).sum(0) - gaps, cuts)
     weights = weights * ~np.isnan(table).all(1)
     if not weights.any():
         raise ValueError("X must have a finite reading in some row that counts")
     order, weights = distinct_rows(table, labels, weights)
     labels = labels[order]
-    parts = np.split(table, np.cumsum(sizes)[:-1], axis=1)
+    parts = np.split(table, cuts, axis=1)
     trainers = [ViewTrainer.of(part[order], labels, weights, n_classes, settings, rng) for part in parts]
     del table, parts
     measured = [trainer for trainer in trainers if trainer]
@@ -88,7 +89,7 @@ def train(
                 means = class_means(trainer.rows, trainer.labels, n_classes)
                 references = reference_rows(trainer.rows, trainer.labels, n_classes, rng)
                 views[position] = View(n_classes, trainer.screen, model, means, references, familiar[position])
-                choices[position] = trainer.choices(model) | {"wild_readings": int(wild[position])}
+                choices[position] = trainer.choices(model) | {"wild_readings": int(wild[position].sum())}
                 histories.append(history)
                 bar.update()
     return Trained(views, view_weights, prior_weight, choices, _mean_history(histories, measured))
