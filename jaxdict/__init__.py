@@ -4,7 +4,7 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from . import metrics, native, patches
+from . import conv, metrics, native, patches
 from ._core.codes import Codes, Status
 from ._pickles import register_former_modules
 from ._runtime.fields import field
@@ -96,6 +96,7 @@ __all__ = [
     "TooLargeError",
     "UpdateRule",
     "Upkeep",
+    "conv",
     "dct_dictionary",
     "denoise",
     "denoising_dictionary",

@@ -47,15 +47,15 @@ class Driver:
 
     def run(self, coder: Any, dictionary: Array, signals: Array, mask: Array | None, start: Array | None) -> Any:
         if self.tangent_rule is None:
-            solve = accelerated(self._in_jax, self.kernel, functools.partial(self._in_jax, differentiable=True))
+            solve = accelerated(self.in_jax, self.kernel, functools.partial(self.in_jax, differentiable=True))
         else:
-            solve = differentiated_implicitly(self._tangent, functools.partial(dispatch, self.kernel, self._in_jax))
+            solve = differentiated_implicitly(self._tangent, functools.partial(dispatch, self.kernel, self.in_jax))
         return solve(coder, dictionary, signals, mask, start)
 
-    def _chunk_size(self, count: int, on_cpu: bool) -> int:
+    def chunk_size(self, count: int, on_cpu: bool) -> int:
         return count if self.joint else chunk_size(self.bytes_per_signal, on_cpu)
 
-    def _in_jax(
+    def in_jax(
         self,
         coder: Any,
         dictionary: Array,
@@ -76,7 +76,7 @@ class Driver:
             problem = normalised_problem(unit_atoms, norms, signals, mask, start, self.joint, **shared_fields)
             return self.algorithm(eqx.combine(per_signal, shared), problem)
 
-        size = self._chunk_size(count, on_cpu)
+        size = self.chunk_size(count, on_cpu)
         return map_chunks(solve_chunk, signals, mask, start, per_signal, size=size, differentiable=differentiable)
 
     def _tangent(self, codes: Codes, primals: tuple, tangents: tuple) -> Codes:
@@ -97,7 +97,7 @@ class Driver:
             codes = dataclasses.replace(codes, values=jnp.where(solved, codes.values, 0))
             return self.tangent_rule(codes, inputs, changes)
 
-        size = self._chunk_size(len(signals), jax.default_backend() == "cpu")
+        size = self.chunk_size(len(signals), jax.default_backend() == "cpu")
         rule = chunk_tangent if len(signals) <= size else jax.checkpoint(chunk_tangent)
         rows = codes, signals, mask, per_signal, d_signals, d_per_signal
         d_values = map_chunks(rule, *rows, size=size, differentiable=True)

@@ -54,7 +54,7 @@ def encode(coder: Coder, D: Data, X: Data, mask: Data | None = None, start: Code
     dictionary, signals, observed = checked_arrays(D, X, mask)
     if start is not None:
         start = _checked_start(coder, start, (*signals.shape[:-1], len(dictionary)))
-    return run_solver(_call_solve, coder, dictionary, signals, observed, start)
+    return run_solver(call_solve, coder, dictionary, signals, observed, start)
 
 
 def checked_arrays(D: Data, X: Data, mask: Data | None) -> tuple[Array, Array, Array | None]:
@@ -74,14 +74,17 @@ def _checked_start(coder: Coder, start: Codes | Data, shape: tuple[int, ...]) ->
 
 
 def run_solver(
-    solve: Solve, coder: Coder, dictionary: Array, signals: Array, mask: Array | None, start: Any = None
+    solve: Solve, coder: Coder, dictionary: Array, signals: Array, mask: Array | None, start: Any = None, blocks: Blocks | None = None
 ) -> Any:
     """Compiles `solve`, and runs it on blocks of the signals, or on each device's own."""
     if is_eager(coder, dictionary, signals, mask, start):
         per_signal, shared = split_settings(coder)
         rows = signals, mask, start, broadcast_settings(per_signal, signals.shape[:-1])
-        solve_eagerly = _solve_sets if coder.joint else _solve_blocks
-        return solve_eagerly(solve, shared, cast(dictionary, working_dtype(dictionary, signals)), rows)
+        dictionary = cast(dictionary, working_dtype(dictionary, signals))
+        if coder.joint:
+            return _solve_sets(solve, shared, dictionary, rows)
+        program = functools.partial(_solve_block, solve)
+        return (blocks or coding_blocks(shared, dictionary)).map(program, (shared, dictionary), rows, signals.shape[:-1])
     layout = Layout.of(signals, signals.ndim - 1)
     if coder.joint and layout.spec and layout.spec[-1]:
         raise ValueError("X must not have a jointly coded set split over devices; shard a leading axis of sets")
@@ -97,11 +100,6 @@ def coding_blocks(coder: Coder, dictionary: Array) -> Blocks:
     # Each call has to repay a Gram matrix.
     limit = max(12 * limit, 3 * len(dictionary)) if in_kernel else 4 * limit if on_cpu else limit
     return Blocks(limit, one_call=in_kernel, threaded=not in_kernel, fill=math.nan, what="the codes", advice=_TOO_MANY)
-
-
-def _solve_blocks(solve: Solve, coder: Coder, dictionary: Array, rows: tuple) -> Any:
-    program = functools.partial(_solve_block, solve)
-    return coding_blocks(coder, dictionary).map(program, (coder, dictionary), rows, rows[0].shape[:-1])
 
 
 def _solve_sets(solve: Solve, coder: Coder, dictionary: Array, rows: tuple) -> Any:
@@ -157,7 +155,7 @@ def _penalise_block(shared: Coder, codes: Codes, per_signal: Any) -> Array:
 
 def encode_locally(coder: Coder, dictionary: Array, signals: Array, mask: Array | None) -> Codes:
     """`encode`, for checked arrays within one shard."""
-    return solve_locally(_call_solve, coder, dictionary, signals, mask, None)
+    return solve_locally(call_solve, coder, dictionary, signals, mask, None)
 
 
 @functools.partial(jax.jit, static_argnums=0)  # So that a coder is traced once for all the programs that use it.
@@ -212,7 +210,7 @@ def _solve_with_status(solve: Solve, coder: Coder, dictionary: Array, *rows: Any
     return dataclasses.replace(result, status=status.astype(jnp.int32))
 
 
-def _call_solve(coder: Coder, dictionary: Array, signals: Array, mask: Array | None, start: Array | None) -> Codes:
+def call_solve(coder: Coder, dictionary: Array, signals: Array, mask: Array | None, start: Array | None) -> Codes:
     """Gives an override of `Coder.solve` the clean chunks that it is promised. The default makes its own."""
     if type(coder).solve is Coder.solve or coder._takes_raw_signals:
         return coder.solve(dictionary, signals, mask, start)

@@ -148,7 +148,7 @@ class Alternating(Learner[AlternatingState]):
         frozen = constraints.frozen(len(state.dictionary))[:, None]
         # The rules' statistics are those of allowed unit atoms, which a caller's own edits may not have kept.
         old = (
-            _allowed_atoms(constraints, state.dictionary) if constraints.projections else normalise(state.dictionary)[0]
+            allowed_atoms(constraints, state.dictionary) if constraints.projections else normalise(state.dictionary)[0]
         )
         memory, experience = self._restarted_if_outdated(state.memory, state.experience, old)
         weighted = self._code(old, batch, experience)
@@ -199,7 +199,7 @@ class Alternating(Learner[AlternatingState]):
         return AlternatingInfo(**vars(figures), replaced=figures.skipped)
 
 
-def _allowed_atoms(constraints: Constraints, dictionary: Array) -> Array:
+def allowed_atoms(constraints: Constraints, dictionary: Array) -> Array:
     """Where a constraint leaves nothing of an atom, an axis stands in for it, or failing that a generic direction."""
     n_atoms, features = dictionary.shape
     rows = jnp.arange(n_atoms)[:, None]
@@ -215,6 +215,6 @@ def _allowed_atoms(constraints: Constraints, dictionary: Array) -> Array:
 
 @jax.jit
 def _start(rule: UpdateRule, constraints: Constraints, dictionary: Array) -> AlternatingState:
-    dictionary = _allowed_atoms(constraints, dictionary.astype(working_dtype(dictionary)))
+    dictionary = allowed_atoms(constraints, dictionary.astype(working_dtype(dictionary)))
     idle = jnp.zeros(len(dictionary), jnp.int32)
     return AlternatingState(dictionary, rule.init(dictionary), idle, Experience.none(dictionary))

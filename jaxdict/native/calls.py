@@ -163,3 +163,56 @@ def combining(guide: Array, noisy: Array, variances: Array, members: Array, offs
     """The totals and the weights. Channels come first, and share their groups."""
     results = [(noisy.shape, noisy.dtype)] * 2
     return tuple(_call("combining", results, guide, noisy, variances, members[None], offsets[None]))
+
+
+def _on_three_axes(array: Array | None, axes: int) -> Array:
+    """The convolutional kernels take three sliding axes, where the array has its last `axes`."""
+    if array is None:
+        return jnp.zeros(0, bool)
+    return jnp.expand_dims(array, range(array.ndim - axes, array.ndim - 2 * axes + 3))
+
+
+def conv_lasso(
+    atoms: Array,
+    signals: Array,
+    mask: Array | None,
+    used: Array,
+    per_atom: Sequence[Array],
+    tolerance: Array,
+    correlations: Array | None,
+    gram: Array | None,
+    **settings: Any,
+) -> tuple[Array, Array]:
+    """The status and values. `per_atom` holds `l1`, `l2` and the factors of the values."""
+    axes = atoms.ndim - 2
+    positions = [size - width + 1 for size, width in zip(signals.shape[2:], atoms.shape[2:], strict=True)]
+    shape = len(signals), len(atoms), *positions
+    results = [(shape[:1], jnp.int32), ((*shape[:2], *[1] * (3 - axes), *positions), atoms.dtype)]
+    status, values = _call(
+        "conv_lasso",
+        results,
+        *(_on_three_axes(array, axes) for array in (atoms[None], signals, mask)),
+        jnp.pad(used, ((0, 0), (3 - axes, 0)), constant_values=1),
+        *per_atom,
+        tolerance[None],
+        *(_on_three_axes(array, axes) for array in (correlations, None if gram is None else gram[None])),
+        **settings,
+    )
+    return status, values.reshape(shape)
+
+
+def conv_synthesis(values: Array, atoms: Array) -> Array:
+    axes = atoms.ndim - 2
+    size = [count + width - 1 for count, width in zip(values.shape[2:], atoms.shape[2:], strict=True)]
+    results = [((len(values), atoms.shape[1], *[1] * (3 - axes), *size), atoms.dtype)]
+    signals = _call("conv_synthesis", results, _on_three_axes(atoms[None], axes), _on_three_axes(values, axes))[0]
+    return signals.reshape(*signals.shape[:2], *size)
+
+
+def conv_statistics(values: Array, residuals: Array, lags: Sequence[int], window: Sequence[int]) -> tuple[Array, Array]:
+    """The codes' products with themselves over `lags`, and with the residuals over `window`."""
+    axes = len(lags)
+    shapes = [(values.shape[1], values.shape[1], *lags), (values.shape[1], residuals.shape[1], *window)]
+    results = [((*shape[:2], *[1] * (3 - axes), *shape[2:]), values.dtype) for shape in shapes]
+    gram, products = _call("conv_statistics", results, _on_three_axes(residuals, axes), _on_three_axes(values, axes))
+    return gram.reshape(shapes[0]), products.reshape(shapes[1])

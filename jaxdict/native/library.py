@@ -11,7 +11,8 @@ from contextlib import AbstractContextManager
 import jax
 import jaxlib.version
 
-KERNELS = ("omp", "lasso", "bayes", "support", "sweep", "ksvd", "matching", "combining")
+KERNELS: tuple[str, ...] = ("omp", "lasso", "bayes", "support", "sweep", "ksvd", "matching", "combining")
+KERNELS += ("conv_lasso", "conv_synthesis", "conv_statistics")
 
 # Part of the key of JAX's caches, so a function compiled on one path is never reused on the other.
 _switched_on = jax.make_user_context(default_value=os.environ.get("JAXDICT_NATIVE") != "0")

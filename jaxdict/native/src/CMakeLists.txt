@@ -31,7 +31,8 @@ if(is_x86_64)
 endif()
 
 foreach(instructions IN LISTS instruction_sets)
-  add_library(${instructions} OBJECT lasso.cc omp.cc bayes.cc ksvd.cc support_solve.cc sweep.cc matching.cc combining.cc)
+  add_library(${instructions} OBJECT
+    lasso.cc omp.cc bayes.cc ksvd.cc support_solve.cc sweep.cc matching.cc combining.cc conv/lasso.cc conv/sums.cc)
   target_compile_definitions(${instructions} PRIVATE JAXDICT_${instructions})
   target_link_libraries(_kernels PRIVATE ${instructions})
 endforeach()

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <atomic>
 
+#include "conv/tasks.h"
 #include "tasks.h"
 
 namespace jaxdict {
@@ -32,6 +33,9 @@ class Queue {
   namespace instructions {                    \
   JAXDICT_DECLARE_KERNEL(BayesTask)           \
   JAXDICT_DECLARE_KERNEL(CombiningTask)       \
+  JAXDICT_DECLARE_KERNEL(ConvLassoTask)       \
+  JAXDICT_DECLARE_KERNEL(ConvStatisticsTask)  \
+  JAXDICT_DECLARE_KERNEL(ConvSynthesisTask)   \
   JAXDICT_DECLARE_KERNEL(KsvdTask)            \
   JAXDICT_DECLARE_KERNEL(LassoTask)           \
   JAXDICT_DECLARE_KERNEL(MatchingTask)        \

@@ -95,6 +95,10 @@ XLA_FFI_DEFINE_HANDLER(kKsvd, (handle<KsvdTask, double, bool, bool>),
                        binding().Attr<double>("damping").Attr<bool>("refit").Attr<bool>("positive"));
 XLA_FFI_DEFINE_HANDLER(kMatching, (handle<MatchingTask, Index>), binding().Attr<Index>("width"));
 XLA_FFI_DEFINE_HANDLER(kCombining, handle<CombiningTask>, binding());
+XLA_FFI_DEFINE_HANDLER(kConvLasso, (handle<ConvLassoTask, bool, Index>),
+                       binding().Attr<bool>("positive").Attr<Index>("max_steps"));
+XLA_FFI_DEFINE_HANDLER(kConvSynthesis, handle<ConvSynthesisTask>, binding());
+XLA_FFI_DEFINE_HANDLER(kConvStatistics, handle<ConvStatisticsTask>, binding());
 
 }  // namespace
 
@@ -106,6 +110,9 @@ JAXDICT_EXPORT XLA_FFI_Error* jaxdict_sweep(XLA_FFI_CallFrame* frame) { return k
 JAXDICT_EXPORT XLA_FFI_Error* jaxdict_ksvd(XLA_FFI_CallFrame* frame) { return kKsvd(frame); }
 JAXDICT_EXPORT XLA_FFI_Error* jaxdict_matching(XLA_FFI_CallFrame* frame) { return kMatching(frame); }
 JAXDICT_EXPORT XLA_FFI_Error* jaxdict_combining(XLA_FFI_CallFrame* frame) { return kCombining(frame); }
+JAXDICT_EXPORT XLA_FFI_Error* jaxdict_conv_lasso(XLA_FFI_CallFrame* frame) { return kConvLasso(frame); }
+JAXDICT_EXPORT XLA_FFI_Error* jaxdict_conv_synthesis(XLA_FFI_CallFrame* frame) { return kConvSynthesis(frame); }
+JAXDICT_EXPORT XLA_FFI_Error* jaxdict_conv_statistics(XLA_FFI_CallFrame* frame) { return kConvStatistics(frame); }
 JAXDICT_EXPORT const char* jaxdict_instructions() { return instructions().data(); }
 JAXDICT_EXPORT const char* jaxdict_jaxlib_version() { return JAXDICT_JAXLIB_VERSION; }
 

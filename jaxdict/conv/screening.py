@@ -1,0 +1,61 @@
+"""Keeps what is not data out of learning: fill values, and signals that are not finite or far too loud."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Inexact
+
+from .._core.linalg import binary_scale, divide_or_zero, largest_entries, over, zero_missing
+from .._runtime.tallies import sums
+from .batch import SlidingBatch
+
+_FILL_RATIO = 16
+_WILD_OCTAVES = 13
+
+
+class Screened(NamedTuple):
+    signals: Inexact[Array, "n features"]  # Over `scale`. They are 0 where missing, and all 0 if skipped.
+    mask: Bool[Array, "n features"]
+    scale: Float[Array, ""]
+    count: Float[Array, ""]  # Of the signals that are kept, on all the devices.
+    skipped: Float[Array, ""]
+    log_peak: Float[Array, ""]  # The typical logarithm of a signal's largest entry, brought up to date. NaN for none.
+
+
+def without_fill_values(signals: Inexact[Array, "n features"], mask: Array | None) -> Bool[Array, "n features"]:
+    """The mask, less the entries that hold a value such as −9999.
+
+    No waveform has a few entries of exactly one size that dwarf all the others. It looks for two such sizes.
+    """
+    sizes = lax.stop_gradient(jnp.abs(zero_missing(signals, mask)))
+    highest = sizes.max(1, keepdims=True)
+    second = jnp.where(sizes < highest, sizes, 0).max(1, keepdims=True)
+    third = jnp.where(sizes < second, sizes, 0).max(1, keepdims=True)
+    limit = jnp.where((second > 0) & (highest / _FILL_RATIO > second), highest, jnp.inf)
+    limit = jnp.where((third > 0) & (second / _FILL_RATIO > third), second, limit)
+    filled = (sizes >= limit) & (sizes < jnp.inf)
+    return ~filled if mask is None else mask & ~filled
+
+
+def screen(batch: SlidingBatch, dtype: jnp.dtype, usual_log_peak: Array, floor: Array) -> Screened:
+    """A signal is too loud if it is thousands of times the typical one, and the `floor` too."""
+    signals = batch.signals.astype(dtype)
+    mask = without_fill_values(signals, batch.mask)
+    signals = zero_missing(signals, mask)
+    present = jnp.ones(len(signals), bool) if batch.present is None else batch.present
+    peaks = largest_entries(signals)
+    counted = present & (peaks > 0) & (peaks < jnp.inf)
+    logs = jnp.log2(jnp.where(counted, peaks, 1))
+
+    # The earlier batches count as a few signals. So one wild batch is skipped, and a change of units is followed.
+    weight = jnp.where(jnp.isnan(usual_log_peak), 0, 4).astype(logs.dtype)
+    total, number = sums(batch.shards, logs, counted)
+    total += weight * jnp.nan_to_num(usual_log_peak)
+    typical = (total / (number + weight)).astype(logs.dtype)
+    wild = counted & (logs > jnp.maximum(typical, jnp.log2(floor)) + _WILD_OCTAVES)
+
+    kept = present & (peaks < jnp.inf) & ~wild
+    scale = binary_scale(batch.shards.max(jnp.where(kept, peaks, 0).max()))
+    count, skipped = sums(batch.shards, kept.astype(scale.dtype), present & ~kept)
+    return Screened(over(jnp.where(kept[:, None], signals, 0), scale), mask, scale, count, skipped, typical)
