@@ -10,10 +10,12 @@ require_extra("plot", "matplotlib")
 import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
 from matplotlib.ticker import MaxNLocator
 
-from ._core.checks import Data, as_matrix, as_shape
+from ._core.checks import Data, as_array, as_shape, require_instance
 from ._core.codes import Codes
+from .conv.geometry import Geometry, as_atoms
 from .learners.base import Info
 from .metrics import atom_usage, usage_concentration
 
@@ -24,7 +26,10 @@ def _axes(ax: Axes | None) -> Axes:
 
 def _tiles(D: Data, patch_shape: int | Sequence[int] | None) -> np.ndarray:
     """The atoms as curves, grey tiles or colour tiles, each scaled to fill -1 to 1."""
-    atoms = np.asarray(as_matrix("D", D, "atoms"))
+    atoms = np.asarray(as_atoms("D", D))
+    if atoms.ndim > 2 and patch_shape is None:
+        patch_shape = atoms.shape[1:]
+    atoms = atoms.reshape(len(atoms), -1)
     atoms = np.abs(atoms) if np.iscomplexobj(atoms) else atoms.astype(float)
     features = atoms.shape[1]
     side = math.isqrt(atoms.shape[1])
@@ -49,7 +54,7 @@ def atoms(D: Data, patch_shape: int | Sequence[int] | None = None, ax: Axes | No
     Atoms of one axis are drawn as curves, and complex ones by their magnitude.
 
     Args:
-        D: The dictionary, `(atoms, features)`.
+        D: The dictionary, `(atoms, features)`, or convolutional filters such as `(atoms, height, width)`.
         patch_shape: It may leave out the channels. By default it is square if it can be.
         ax: Where to draw; by default a new figure.
 
@@ -76,6 +81,108 @@ def atoms(D: Data, patch_shape: int | Sequence[int] | None = None, ax: Axes | No
     mosaic = cells.swapaxes(1, 2).reshape(-1, columns * (width + 1), *colour)[1:, 1:]
     ax.imshow(mosaic, cmap="gray", vmin=0, vmax=1, interpolation="nearest")
     return ax
+
+
+def waveforms(D: Data, time_axis: int | None = None, ax: Axes | None = None) -> Axes:
+    """Convolutional atoms as numbered curves, in the colours that `events` gives them. Channels are stacked.
+
+    Args:
+        D: The dictionary, `(atoms, *support)`. Complex atoms are drawn by their real parts.
+        time_axis: The axis along which an atom slides. By default it is the longest.
+        ax: Where to draw; by default a new figure.
+
+    Returns:
+        The axes.
+
+    Examples:
+        >>> [text.get_text() for text in jd.plot.waveforms(np.eye(2, 8)).texts]
+        ['atom 0', 'atom 1']
+    """
+    atoms = np.asarray(as_atoms("D", D)).real.astype(float)
+    axis = np.argmax(atoms.shape[1:]) if time_axis is None else range(atoms.ndim - 1)[time_axis]
+    traces = np.moveaxis(atoms, 1 + axis, -1).reshape(len(atoms), -1, atoms.shape[1 + axis])
+    count, channels, length = traces.shape
+    columns = count if channels > 1 and count <= 8 else math.ceil(math.sqrt(count))
+    ax = _axes(ax)
+    ax.set_axis_off()
+    for number, atom in enumerate(traces):
+        row, column = divmod(number, columns)
+        heights = 0.5 * atom / (np.abs(atom).max() or 1) - np.arange(channels)[:, None] - 0.5
+        colour = _colour(number)
+        ax.plot(column + np.linspace(0, 0.9, length), 0.85 * heights.T / channels - row, color=colour, linewidth=1)
+        ax.text(column, -row, f"atom {number}", color=colour, verticalalignment="bottom")
+    return ax
+
+
+def events(x: Data, events: np.recarray, D: Data, ax: Axes | None = None) -> Axes:
+    """One signal in grey, with its events over it in a colour for each atom.
+
+    Along one sliding axis, each event is its atom at its amplitude, under a mark, and channels are stacked. In a
+    picture it is a dot at the atom's centre. To look at a part of a long signal, call `set_xlim` on the result.
+
+    Args:
+        x: The signal.
+        events: Those of that signal, from `codes.events()`, or some of them.
+        D: The dictionary, `(atoms, *support)`.
+        ax: Where to draw; by default a new figure.
+
+    Returns:
+        The axes.
+
+    Examples:
+        >>> x, D = [0, 0, 3, -3, 0], [[1, -1]]
+        >>> ax = jd.plot.events(x, jd.conv.encode(jd.Lasso(1.0), D, x).events(), D)
+        >>> [text.get_text() for text in ax.get_legend().get_texts()]
+        ['atom 0']
+    """
+    signal = np.asarray(as_array("x", x))
+    atoms = np.asarray(as_atoms("D", D))
+    require_instance("events", events, np.recarray, "codes.events()")
+    geometry = Geometry.checked(atoms.shape[1:], signal.shape, "x")
+    if signal.shape != geometry.size or len(np.unique(events.signal)) > 1 or len(geometry.sliding) > 2:
+        raise ValueError(
+            f"x and events must be of one signal that has one or two sliding axes, as X[0] and codes[0].events() "
+            f"are; got shape {signal.shape} for atoms of {geometry.support}"
+        )
+    signal = geometry.arrange(signal, geometry.size)[0].real  # type: ignore[arg-type, assignment]
+    atoms = geometry.arrange(atoms, geometry.support)  # type: ignore[arg-type, assignment]
+    ax = _axes(ax)
+    (_draw_on_traces if signal.ndim == 2 else _draw_on_picture)(ax, signal, events, atoms)
+    if 0 < len(np.unique(events.atom)) <= 10:
+        ax.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+    return ax
+
+
+def _colour(atom: int) -> str:
+    return f"C{atom % 10}"
+
+
+def _draw_on_traces(ax: Axes, signal: np.ndarray, events: np.recarray, atoms: np.ndarray) -> None:
+    spread = float(np.nanmax(signal)) - float(np.nanmin(signal)) or 1.0
+    levels = -spread * np.arange(len(signal))[:, None]
+    ax.plot((signal + levels).T, color="0.7", linewidth=0.8, zorder=1)
+    for number in np.unique(events.atom):
+        own = events[events.atom == number]
+        heights = (own.amplitude[:, None, None] * atoms[number]).real + levels
+        times = np.broadcast_to(own.position[:, None, None] + np.arange(atoms.shape[2]), heights.shape)
+        curves = np.stack([times, heights], -1).reshape(-1, atoms.shape[2], 2)
+        ax.add_collection(LineCollection(list(curves), color=_colour(number), linewidth=1))
+        peaks = own.position + np.abs(atoms[number]).sum(0).argmax()
+        marks = np.full(len(own), np.nanmax(signal[0]) + 0.1 * spread)
+        ax.plot(peaks, marks, "v", color=_colour(number), label=f"atom {number}")
+    ax.set(xlabel="sample", xlim=(0, signal.shape[1]))
+    if len(signal) > 1:
+        ax.set_yticks(levels[:, 0], map(str, range(len(signal))))  # type: ignore[arg-type]
+        ax.set_ylabel("channel")
+
+
+def _draw_on_picture(ax: Axes, signal: np.ndarray, events: np.recarray, atoms: np.ndarray) -> None:
+    ax.imshow(signal.mean(0), cmap="gray")
+    for number in np.unique(events.atom):
+        own = events[events.atom == number]
+        rows, columns = (own.position + (np.array(atoms.shape[2:]) - 1) / 2).T
+        areas = 30 * np.abs(own.amplitude) / np.abs(events.amplitude).max()
+        ax.scatter(columns, rows, areas, _colour(number), linewidths=0, label=f"atom {number}")
 
 
 def history(history: Info, ax: Axes | None = None) -> Axes:

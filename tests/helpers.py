@@ -11,6 +11,7 @@ import jax
 import numpy as np
 import optax
 import pytest
+import scipy.signal
 
 import jaxdict as jd
 
@@ -109,3 +110,28 @@ def labelled(seed, features=16, sizes=(30, 20, 10)):
     return unit(
         np.einsum("nk,nkf->nf", weights, planes[labels]) + 0.2 * normal(seed + 2, len(labels), features)
     ), labels
+
+
+def convolved(D, Z):
+    """In float64, for the dense convolutional code of one signal."""
+    return sum(
+        scipy.signal.fftconvolve(z, d) for z, d in zip(np.asarray(Z) + np.float64(0), D + np.float64(0), strict=True)
+    )
+
+
+def planted_events(seed, D, size, count, noise=0.02, signed=False):
+    """A dense convolutional code with about `count` non-zeros for each atom, and its noisy signal."""
+    rng = np.random.default_rng(seed)
+    shape = len(D), *(np.subtract(size, D.shape[1:]) + 1)
+    Z = (rng.random(shape) < count / np.prod(shape[1:])) * rng.uniform(1, 2, shape)
+    Z *= rng.choice([-1, 1], shape) if signed else 1
+    return Z, (convolved(D, Z) + noise * rng.normal(size=size)).astype(D.dtype)
+
+
+def unit_filters(seed, *shape, dtype=np.float32):
+    return unit(normal(seed, shape[0], np.prod(shape[1:]), dtype=dtype)).reshape(shape)
+
+
+def shifted_cosines(truth, D):
+    """For each true waveform, its highest cosine with any unit atom at any shift."""
+    return np.array([max(np.abs(scipy.signal.correlate(atom, one)).max() for atom in np.asarray(D)) for one in truth])

@@ -158,3 +158,12 @@ def group_pass(noisy, variance, guide, patch, starts, radius, size):
                 sums[window] += (row @ Y).reshape(patch) / (row @ row)
                 weights[window] += 1 / (row @ row)
     return sums / weights
+
+
+def convolution_matrix(D, size):
+    """A flattened row for each atom at each position, in the order of a dense convolutional code."""
+    positions = np.subtract(size, D.shape[1:]) + 1
+    rows = np.zeros((len(D), *positions, *size), np.result_type(D, float))
+    for place in np.ndindex(*positions):
+        rows[:, *place, *(slice(start, start + width) for start, width in zip(place, D.shape[1:], strict=True))] = D
+    return rows.reshape(-1, np.prod(size))

@@ -100,6 +100,24 @@ def reduce_chunks(add: Callable[..., Result], total: Result, *rows: Any, size: i
     return lax.scan(lambda total, chunk: (add(total, *chunk), None), total, _stack_chunks(rows, size, "constant"))[0]
 
 
+def map_and_sum_chunks(function: Callable[..., tuple[Any, Result]], *rows: Any, size: int) -> tuple[Any, Result]:
+    """`function(*rows)`, which returns results for each row, and sums to which rows of zeros add nothing."""
+    count = _count(rows)
+    if count <= size:
+        return function(*rows)
+    function = jax.jit(function)  # So that it is traced once.
+    chunks = _stack_chunks(rows, size, "constant")
+
+    def add(total: Result, chunk: tuple) -> tuple[Result, Any]:
+        results, sums = function(*chunk)
+        return jax.tree.map(jnp.add, total, sums), results
+
+    # The first chunk's value is never used, so the compiler drops it.
+    zeros = jax.tree.map(jnp.zeros_like, function(*jax.tree.map(lambda leaf: leaf[0], chunks))[1])
+    total, results = lax.scan(add, zeros, chunks)
+    return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:])[:count], results), total
+
+
 def top_positions(scores: Array, count: int) -> Array:
     """The positions of the highest scores along the last axis, highest first, to the precision of float32."""
     # XLA would sort all the scores if they were wider, or if it saw a slice taken of the result.

@@ -74,7 +74,13 @@ def _checked_start(coder: Coder, start: Codes | Data, shape: tuple[int, ...]) ->
 
 
 def run_solver(
-    solve: Solve, coder: Coder, dictionary: Array, signals: Array, mask: Array | None, start: Any = None, blocks: Blocks | None = None
+    solve: Solve,
+    coder: Coder,
+    dictionary: Array,
+    signals: Array,
+    mask: Array | None,
+    start: Any = None,
+    blocks: Blocks | None = None,
 ) -> Any:
     """Compiles `solve`, and runs it on blocks of the signals, or on each device's own."""
     if is_eager(coder, dictionary, signals, mask, start):
@@ -84,7 +90,9 @@ def run_solver(
         if coder.joint:
             return _solve_sets(solve, shared, dictionary, rows)
         program = functools.partial(_solve_block, solve)
-        return (blocks or coding_blocks(shared, dictionary)).map(program, (shared, dictionary), rows, signals.shape[:-1])
+        return (blocks or coding_blocks(shared, dictionary)).map(
+            program, (shared, dictionary), rows, signals.shape[:-1]
+        )
     layout = Layout.of(signals, signals.ndim - 1)
     if coder.joint and layout.spec and layout.spec[-1]:
         raise ValueError("X must not have a jointly coded set split over devices; shard a leading axis of sets")

@@ -1,17 +1,15 @@
 """Checked training data for convolutional learning."""
 
-import dataclasses
 import math
 from typing import Any
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
 from .._core.checks import as_array, is_mask_pair
-from .._runtime.host import is_eager, merge_leading, namespace, padded, to_host
+from .._runtime.host import is_eager, merge_leading, namespace, to_host
 from ..learners.batch import Batch
 from .geometry import Geometry, Shape, as_rows, as_sliding_mask
 
@@ -35,6 +33,18 @@ def checked_batch(name: str, X: Any, mask: Any, support: Shape) -> SlidingBatch:
     observed = as_sliding_mask(mask, signals.shape, mask_name, of=X)
     within = geometry.bucketed() if is_eager(signals, observed) else geometry
     return _padded_batch(signals, observed, geometry, within)
+
+
+def require_a_finite_signal(name: str, batch: SlidingBatch) -> None:
+    """Otherwise one NaN in one long signal would leave nothing to learn from."""
+    if not is_eager(batch):
+        return
+    signals, mask = to_host((batch.signals, batch.mask))
+    masks = [True] * len(signals) if mask is None else mask
+    if not any(
+        np.isfinite(np.asarray(signal)).all(where=np.asarray(seen)) for signal, seen in zip(signals, masks, strict=True)
+    ):
+        raise ValueError(f"every signal of {name} holds NaN or infinity; pass a mask that is False there")
 
 
 def _is_ragged(value: Any) -> bool:

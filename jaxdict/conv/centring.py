@@ -2,24 +2,35 @@
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Inexact
+from jaxtyping import Array, Float, Inexact
 
-from .._core.linalg import abs_squared, divide_or_zero, matmul
+from .._core.linalg import abs_squared, divide_or_zero, matmul, times
+from .fourier import resized
+from .problem import over_positions
+from .statistics import margins
 
 _PULL = 0.15  # The share of its energy that an atom would give up, to cancel an offset of its whole width.
 _LEAST_GAIN = 0.001
 
 
-def centred(atoms: Inexact[Array, "atoms channels *support"], wider: Inexact[Array, "atoms channels *window"]) -> Array:
-    """`wider` estimates each unit atom on its support and an equal margin at both ends.
+def widened(atoms: Array, products: Array, curvatures: Float[Array, " atoms"], worth: Float[Array, " atoms"]) -> Array:
+    """Each atom's least-squares estimate on the window of its `products` with the residual, at about unit norm."""
+    window = products.shape[2:]
+    padded = resized(atoms, window, margins(atoms.shape[2:]))
+    return times(
+        times(padded, over_positions(curvatures, atoms)) + products, over_positions(divide_or_zero(1.0, worth), atoms)
+    )
 
-    Along each axis, the support moves to where it holds most of that estimate's energy, less a small charge for the
-    squared offset of the atom's centroid. So a waveform that fills its support is kept whole, however lopsided it is.
+
+def centred(atoms: Inexact[Array, "atoms channels *support"], wider: Inexact[Array, "atoms channels *window"]) -> Array:
+    """Along each axis, moves each support to where it holds most of the energy of the `wider` estimate.
+
+    There is a small charge for the squared offset of the atom's centroid. So a short waveform is centred, and one that
+    fills its support is kept whole, however lopsided it is.
     """
-    margins = [(window - width) // 2 for window, width in zip(wider.shape[2:], atoms.shape[2:], strict=True)]
-    widths = [(0, 0), (0, 0), *((margin, margin) for margin in margins)]
+    widths = [(0, 0), (0, 0), *((margin, margin) for margin in margins(atoms.shape[2:]))]
     moved = jnp.where(jnp.pad(jnp.ones_like(atoms, bool), widths), jnp.pad(atoms, widths), wider)
-    for axis, margin in enumerate(margins, 2):
+    for axis, margin in enumerate(margins(atoms.shape[2:]), 2):
         width = atoms.shape[axis]
         starts = jnp.arange(2 * margin + 1)
         places = jnp.arange(width + 2 * margin)[:, None] - starts[None]
@@ -28,7 +39,9 @@ def centred(atoms: Inexact[Array, "atoms channels *support"], wider: Inexact[Arr
         offsets = (centroids[:, None] - (starts[None] - margin).astype(held.dtype) - (width - 1) / 2) / width
         scores = divide_or_zero(held, held[:, margin, None]) - _PULL * offsets**2
         chosen = jnp.where(starts[None] == margin, scores + _LEAST_GAIN, scores).argmax(1)
-        entries = jnp.expand_dims(chosen[:, None] + jnp.arange(width)[None], [a for a in range(1, atoms.ndim) if a != axis])
+        entries = jnp.expand_dims(
+            chosen[:, None] + jnp.arange(width)[None], [a for a in range(1, atoms.ndim) if a != axis]
+        )
         moved = jnp.take_along_axis(moved, entries, axis, mode="promise_in_bounds")
     return moved
 

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import equinox as eqx
-import jax
 import numpy as np
 from jaxtyping import Array, Inexact, Int
 
@@ -72,21 +71,25 @@ class Codes(eqx.Module):
             >>> np.allclose(jd.conv.encode(jd.MatchingPursuit(1), D, [1, 0, 3, -3]).decode(D), [0, 0, 3, -3], atol=1e-5)
             True
         """
-        atoms = as_atoms("D", D)
-        if (len(atoms), atoms.ndim - 1) != (self.n_atoms, len(self.positions)):
-            raise ValueError(
-                f"D must have the {self.n_atoms} atoms of these codes, each of {len(self.positions)} axes, "
-                f"got shape {atoms.shape}"
-            )
-        support, leading = atoms.shape[1:], self.status.shape
-        size = tuple(count + width - 1 for count, width in zip(self.positions, support, strict=True))
-        geometry = Geometry(support, size)
+        atoms, geometry = self._checked_dictionary(D)
+        size = geometry.size
+        leading = self.status.shape
         values = self.values
         if eager := is_eager(self, atoms):
             geometry = geometry.bucketed()
             values = padded(to_host(values), (*leading, self.n_atoms, *geometry.positions))
         signals = _decoder(geometry)(atoms, values.reshape(*leading, self.n_atoms * math.prod(geometry.positions)))
         return cropped(signals, geometry.size, size, like=(self, atoms) if eager else None)
+
+    def _checked_dictionary(self, D: Data) -> tuple[Array, Geometry]:
+        atoms = as_atoms("D", D)
+        if (len(atoms), atoms.ndim - 1) != (self.n_atoms, len(self.positions)):
+            raise ValueError(
+                f"D must have the {self.n_atoms} atoms of these codes, each of {len(self.positions)} axes, "
+                f"got shape {atoms.shape}"
+            )
+        sizes = zip(self.positions, atoms.shape[1:], strict=True)
+        return atoms, Geometry(atoms.shape[1:], tuple(count + width - 1 for count, width in sizes))
 
     def nonzeros(self) -> Int[Array, " *batch"]:
         """Counts the coefficients that each signal uses.

@@ -1,6 +1,5 @@
 """Runs a convolutional method under the coders' driver, to which signals, atoms and codes are flat rows."""
 
-import dataclasses
 import math
 from typing import Any, ClassVar
 
@@ -10,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from .._core.codes import Codes
-from .._runtime.chunks import map_chunks
+from .._runtime.chunks import chunk_size, map_chunks
 from .._runtime.fields import field
 from .._runtime.memory import require_indexable, require_room
 from ..coders.base import Coder
@@ -20,12 +19,13 @@ from ..coders.matching_pursuit import MatchingPursuit
 from ..coders.settings import split_settings
 from ..native import calls
 from . import lasso, matching_pursuit
-from .geometry import Geometry
+from .codes import signals_in_block
+from .geometry import TOO_LARGE, Geometry
+from .lasso_tangent import Arrays, lasso_tangent
 from .problem import Problem
 
-_ADVICE = "code shorter pieces or fewer signals at a time, or learn with batch_size or fit_stream"
 _COPIES_IN_KERNEL = 3
-_COPIES_IN_JAX = 10
+_COPIES_IN_JAX = 14
 
 
 def require_sliding_coder(coder: Any) -> None:
@@ -60,21 +60,27 @@ class Sliding(Coder):
         """In one signal and its code."""
         return len(dictionary) * math.prod(self.geometry.positions) + math.prod(self.geometry.size)
 
+    def signals_at_once(self, dictionary: Array) -> int:
+        on_cpu = jax.default_backend() == "cpu"
+        if on_cpu and self.cpu_kernel(dictionary) is not None:
+            return signals_in_block(self.entries(dictionary))
+        return chunk_size(self.bytes_per_signal(dictionary), on_cpu)
+
+    def require_room(self, dictionary: Array, kept: int = 0) -> None:
+        """For the work on one signal, and for `kept` codes."""
+        shape = len(dictionary), *self.geometry.positions
+        in_kernel = jax.default_backend() == "cpu" and self.cpu_kernel(dictionary) is not None
+        copies = _COPIES_IN_KERNEL if in_kernel else _COPIES_IN_JAX
+        require_room("the work on one signal's code", shape, dictionary.dtype, TOO_LARGE, copies)
+        require_room("the codes", (kept, *shape), dictionary.dtype, TOO_LARGE, copies=2)
+        require_indexable("the coefficients of one signal", shape, TOO_LARGE)
+
     def check_dictionary(self, dictionary: Array) -> None:
         self.coder.check_dictionary(dictionary)
 
     def problem(self, dictionary: Array, signals: Array, mask: Array | None) -> Problem:
         used = jnp.broadcast_to(self.used, (len(signals), self.used.shape[-1]))
         return Problem.of(self.geometry, dictionary, signals, mask, used)
-
-
-def require_room_for_codes(coder: Any, dictionary: Array, geometry: Geometry, count: int, dtype: Any) -> None:
-    """For the codes of `count` signals, and the work on one of them."""
-    shape = len(dictionary), *geometry.positions
-    in_kernel = isinstance(coder, Lasso) and jax.default_backend() == "cpu" and calls.handles(jnp.zeros(1, dtype))
-    require_room("the codes", (count, *shape), dtype, _ADVICE, copies=2)
-    require_room("one signal's code", shape, dtype, _ADVICE, _COPIES_IN_KERNEL if in_kernel else _COPIES_IN_JAX)
-    require_indexable("the coefficients of one signal", shape, _ADVICE)
 
 
 class _SlidingDriver(Driver):
@@ -106,9 +112,9 @@ def _lasso_tangent(codes: Codes, inputs: Inputs, tangents: Inputs) -> Array:
     geometry = inputs.coder.geometry
     values = codes.values.reshape(len(codes.values), -1, *geometry.along_sliding(geometry.positions))
 
-    def arranged(given: Inputs) -> lasso.Arrays:
+    def arranged(given: Inputs) -> Arrays:
         atoms = geometry.arrange(given.dictionary, geometry.support)
-        return lasso.Arrays(given.coder.coder._penalty(values), atoms, geometry.arrange(given.signals, geometry.size))
+        return Arrays(given.coder.coder._penalty(values), atoms, geometry.arrange(given.signals, geometry.size))
 
     mask = None if inputs.mask is None else geometry.arrange(inputs.mask, geometry.size)
-    return lasso.tangent(values, mask, arranged(inputs), arranged(tangents))
+    return lasso_tangent(values, mask, arranged(inputs), arranged(tangents))

@@ -12,12 +12,12 @@ from jaxtyping import Array, Float
 from .._core.checks import Data, as_array, require_finite, working_dtype
 from .._core.linalg import divide_or_zero
 from .._runtime.blocks import Blocks, by_rows
-from .._runtime.chunks import chunk_entries, chunk_size, map_chunks
-from .._runtime.host import is_eager, namespace, on_host, to_host
+from .._runtime.chunks import chunk_entries, map_chunks
+from .._runtime.host import cast, is_eager, namespace, on_host, to_host
 from ..coders.base import Coder, require_real_if_positive
 from ..coders.encode import call_solve, run_solver
 from .codes import Codes, cropped, signals_in_block
-from .driving import Sliding, require_room_for_codes, require_sliding_coder
+from .driving import Sliding, require_sliding_coder
 from .fourier import Convolution
 from .geometry import Geometry, as_atoms, as_rows, as_sliding_mask
 from .problem import Problem
@@ -46,10 +46,10 @@ def encode(coder: Coder, D: Data, X: Data, mask: Data | None = None) -> Codes:
     """
     require_sliding_coder(coder)
     given = _Given.checked(D, X, mask, coder)
-    dtype = working_dtype(given.dictionary, given.signals)
-    require_room_for_codes(coder, given.dictionary, given.geometry, math.prod(given.leading), dtype)
     sliding = Sliding(coder, given.within, given.used)
-    blocks = _blocks(sliding, given.dictionary.astype(dtype, copy=False))
+    sliding.require_room(given.dictionary, math.prod(given.leading))
+    # NaN pads a block, since no coder works on such a signal.
+    blocks = Blocks(sliding.signals_at_once(given.dictionary), fill=math.nan, what="the codes")
     codes = run_solver(call_solve, sliding, given.dictionary, *given.rows(), blocks=blocks)
     shape, own = ((len(given.dictionary), *geometry.positions) for geometry in (given.within, given.geometry))
     return Codes(cropped(codes.values, shape, own, like=codes if given.eager else None), codes.status)
@@ -75,7 +75,7 @@ def max_l1(D: Data, X: Data, mask: Data | None = None, *, positive: bool = False
     """
     given = _Given.checked(D, X, mask)
     require_finite("D", given.dictionary)
-    require_real_if_positive(positive, np.zeros((), working_dtype(given.dictionary, given.signals)))
+    require_real_if_positive(positive, given.dictionary)
     largest = _largest_correlations(given.within, bool(positive))(given.dictionary, *given.rows(), given.used)
     if given.eager and largest.size and np.max(to_host(largest)) < 0:
         raise ValueError("every signal of X holds NaN or infinity; pass mask=np.isfinite(X) to leave those entries out")
@@ -85,7 +85,7 @@ def max_l1(D: Data, X: Data, mask: Data | None = None, *, positive: bool = False
 class _Given(NamedTuple):
     """The caller's arrays. Outside `jit` the signals are to be padded to the size of `within`."""
 
-    dictionary: Array  # With each atom flattened.
+    dictionary: Array  # With each atom flattened, and in the dtype that the work is done in.
     signals: Array
     mask: Array | None
     geometry: Geometry
@@ -99,7 +99,7 @@ class _Given(NamedTuple):
         geometry = Geometry.checked(atoms.shape[1:], signals.shape)
         observed = as_sliding_mask(mask, signals.shape, of=X)
         eager = is_eager(coder, atoms, signals, observed)
-        dictionary = merge_trailing(atoms)
+        dictionary = cast(to_host(atoms).reshape(len(atoms), -1), working_dtype(atoms, signals))
         return _Given(dictionary, signals, observed, geometry, geometry.bucketed() if eager else geometry, eager)
 
     @property
@@ -114,29 +114,15 @@ class _Given(NamedTuple):
         return as_rows(self.signals, self.geometry, self.within), as_rows(self.mask, self.geometry, self.within, True)
 
 
-def merge_trailing(atoms: Array) -> Array:
-    return atoms.reshape(len(atoms), -1)
-
-
-def _blocks(sliding: Sliding, dictionary: Array) -> Blocks:
-    """NaN pads them, since no coder works on such a signal."""
-    on_cpu = jax.default_backend() == "cpu"
-    if on_cpu and sliding.cpu_kernel(dictionary) is not None:
-        limit = signals_in_block(sliding.entries(dictionary))
-    else:
-        limit = chunk_size(sliding.bytes_per_signal(dictionary), on_cpu)
-    return Blocks(limit, fill=math.nan, what="the codes")
-
-
 @functools.lru_cache(maxsize=256)
 def _largest_correlations(geometry: Geometry, positive: bool) -> Any:
     """A function that gives each signal's, or −1 if it is not finite."""
 
     def of_signals(dictionary: Array, signals: Array, mask: Array | None, used: Array) -> Array:
-        dtype = working_dtype(dictionary, signals)
-        rows = (None if array is None else array.reshape(-1, array.shape[-1]) for array in (signals, mask, used))
-        flat_signals, flat_mask, flat_used = rows
-        problem = Problem.of(geometry, dictionary.astype(dtype), flat_signals.astype(dtype), flat_mask, flat_used)
+        rows = jax.tree.map(
+            lambda leaf: leaf.reshape(-1, leaf.shape[-1]), (signals.astype(dictionary.dtype), mask, used)
+        )
+        problem = Problem.of(geometry, dictionary, *rows)
 
         def of_atoms(atoms: Array) -> Array:
             correlations = Convolution(atoms, problem.signals.shape[2:]).correlate(problem.signals)

@@ -52,14 +52,17 @@ class _Blocks:
     def covering(positions: Shape, support: Shape, widths_each: int) -> "_Blocks":
         """A block has about `widths_each` times as many positions as an atom is wide, and at least twice."""
         least = 32 if len(support) == 1 else 8
-        counts = tuple(max(n // (widths_each * max(width, least)), 1) for n, width in zip(positions, support))
-        steps = tuple(-(-n // count) for n, count in zip(positions, counts))
-        return _Blocks(counts, steps, tuple(fast_length(step + width - 1) for step, width in zip(steps, support)))
+        axes = []
+        for size, width in zip(positions, support, strict=True):
+            count = max(size // (widths_each * max(width, least)), 1)
+            step = -(-size // count)
+            axes.append((count, step, fast_length(step + width - 1)))
+        return _Blocks(*zip(*axes, strict=True))
 
     def cut(self, arrays: Array, overlapping: bool) -> Array:
         """From `(n, m, *size)` to `(n, m, blocks, *block)`. A block has one step, or if `overlapping` a length."""
         arrays = arrays[:, :, None]
-        for axis, (count, step, length) in enumerate(zip(self.counts, self.steps, self.lengths)):
+        for axis, (count, step, length) in enumerate(zip(self.counts, self.steps, self.lengths, strict=True)):
             rows = jnp.moveaxis(arrays, 3 + axis, -1)
             if count == 1:
                 blocks = resized(rows, [length if overlapping else step])[..., None, :]
@@ -103,6 +106,11 @@ class Convolution:
         self.positions = tuple(length - width + 1 for length, width in zip(size, support, strict=True))
         self.blocks = _Blocks.covering(self.positions, support, 8)
         self.spectra = transform(atoms, self.blocks.lengths)
+
+    @staticmethod
+    def for_codes(atoms: Array, values: Array) -> "Convolution":
+        sizes = zip(values.shape[2:], atoms.shape[2:], strict=True)
+        return Convolution(atoms, tuple(count + width - 1 for count, width in sizes))
 
     def synthesise(self, values: Inexact[Array, "n atoms *positions"]) -> Inexact[Array, "n channels *size"]:
         """`Σ_k z_k ∗ d_k`, by overlap-add."""

@@ -8,12 +8,14 @@ import jax
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
-from .._core.checks import Data, as_array, as_mask
+from .._core.checks import Data, as_array, as_mask, working_dtype
 from .._runtime.buckets import bucket
 from .._runtime.host import is_eager, namespace, padded, to_host
+from .._runtime.memory import require_room
 
 Shape = tuple[int, ...]
 
+TOO_LARGE = "pass shorter pieces of the signals, or fewer at a time"
 _MAX_AXES = 3
 _MIN_PADDED = 64  # A shorter axis would grow too much.
 
@@ -119,6 +121,7 @@ def as_rows(array: Array | None, geometry: Geometry, within: Geometry, fill: flo
     if array is None:
         return None
     leading = array.shape[: array.ndim - len(geometry.size)]
+    require_room("the signals", (*leading, *within.size), working_dtype(array), TOO_LARGE, copies=4)
     if is_eager(array):
         array = padded(to_host(array), (*leading, *within.size), fill)
     elif isinstance(array, jax.Array) and any((sharding := jax.typeof(array).sharding).spec[len(leading) :]):

@@ -14,30 +14,36 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Inexact, Int
 
 from .._core.codes import Codes
-from .._core.conjugate_gradients import conjugate_gradients
 from .._core.linalg import abs_squared, divide_or_zero, epsilon, times, zero_missing
 from ..coders.lasso import Lasso
 from ..coders.lasso.penalty import Penalty
 from ..coders.least_squares.rounding import MAX_GROWTH
+from ..coders.settings import settings_are_valid
 from ..native import calls
 from .fourier import Convolution, shifted_products
 from .problem import Problem, over_positions, per_signal_sum
 
 _STEPS_BETWEEN_CHECKS = 25
+_GROWTH = 1.03  # Of the step size, after each step that it allowed.
 _LARGE_ATOM = 1024  # Entries, from which the kernel is quicker with a Gram matrix than by correlating the residual.
 _MAX_GRAM_ENTRIES = 1 << 24
-_MAX_TANGENT_STEPS = 5000
-GROW = 1.03
-SHRINK = 0.5
 
 
-def _scaled_penalty(coder: Lasso, problem: Problem) -> Penalty:
-    """With a row for each signal, and a column for each atom."""
-    penalty = coder._penalty(problem.signals).for_problem(problem)
-    return penalty._replace(l2=jnp.broadcast_to(penalty.l2, penalty.l1.shape))
+def _scaled_settings(coder: Lasso, problem: Problem) -> tuple[Penalty, Float[Array, ""]]:
+    """The penalty for each signal and atom, and the share of `l1` by which a correlation may miss its condition.
+
+    A signal whose settings are invalid gets ones that end the work at once.
+    """
+    penalty = coder._penalty(problem.signals).for_problem(problem)  # type: ignore[arg-type]
+    valid = settings_are_valid(coder)[:, None]
+    l1 = jnp.where(valid, penalty.l1, jnp.finfo(penalty.l1.dtype).max)
+    l2 = jnp.broadcast_to(jnp.where(valid, penalty.l2, 0), l1.shape)
+    tolerance = jnp.where(coder.tolerance > 0, jnp.minimum(coder.tolerance, 1), 0)
+    return penalty._replace(l1=l1, l2=l2), tolerance.astype(l1.dtype) / 2
 
 
-def _over_positions(penalty: Penalty, like: Array) -> Penalty:
+def spread(penalty: Penalty, like: Array) -> Penalty:
+    """The same at every position."""
     return penalty._replace(l1=over_positions(penalty.l1, like), l2=over_positions(penalty.l2, like))
 
 
@@ -49,14 +55,14 @@ def solve_in_kernel(coder: Lasso, problem: Problem) -> Codes:
     if atoms[0].size >= _LARGE_ATOM and len(atoms) ** 2 * lags <= _MAX_GRAM_ENTRIES:
         correlations = Convolution(atoms, problem.signals.shape[2:]).correlate(problem.signals)
         gram = shifted_products(atoms, atoms)
-    penalty = _scaled_penalty(coder, problem)
+    penalty, share = _scaled_settings(coder, problem)
     status, values = calls.conv_lasso(
         atoms,
         problem.signals,
         problem.mask,
         problem.used,
         (penalty.l1, penalty.l2, problem.factors),
-        coder.tolerance.astype(atoms.dtype) / 2,
+        share,
         correlations,
         gram,
         positive=coder.positive,
@@ -92,8 +98,8 @@ def solve_in_jax(coder: Lasso, problem: Problem) -> Codes:
     Those are sparse, so it can be a hundred times what the convolution's norm would allow.
     """
     convolution = Convolution(problem.atoms, problem.signals.shape[2:])
-    penalty = _over_positions(_scaled_penalty(coder, problem), problem.signals)
-    tolerance = coder.tolerance.astype(problem.scale.dtype)
+    penalty, share = _scaled_settings(coder, problem)
+    penalty = spread(penalty, problem.signals)
 
     def synthesise(values: Array) -> Array:
         return zero_missing(convolution.synthesise(values), problem.mask)
@@ -104,25 +110,27 @@ def solve_in_jax(coder: Lasso, problem: Problem) -> Codes:
     def step(base: Array, fista: _FISTA) -> _FISTA:
         start = fista.extrapolated
         descended = start.offsets + times(correlate(start.residuals), fista.step_size)
-        move = penalty.proximal(base, descended, fista.step_size) - start.offsets
+        offsets = penalty.proximal(base, descended, fista.step_size)
+        move = offsets - start.offsets
         fit = synthesise(move)
-        length, curvature = per_signal_sum(abs_squared(move)), per_signal_sum(abs_squared(fit))
-        accepted = fista.step_size * curvature <= length
-        new = _Iterate(penalty.proximal(base, descended, fista.step_size), start.residuals - fit)
+        length = per_signal_sum(abs_squared(move))
+        curvature = per_signal_sum(abs_squared(fit))
+        new = _Iterate(offsets, start.residuals - fit)
 
         uphill = per_signal_sum((move * (new.offsets - fista.current.offsets).conj()).real) < 0
         age = jnp.where(uphill, 0, fista.age + 1)
         ahead = _Iterate(*(a + times(a - b, age / (age + 3)) for a, b in zip(new, fista.current, strict=True)))
-        longer = _FISTA(new, ahead, age, jnp.minimum(fista.step_size * GROW, 1))
-        shorter = fista._replace(step_size=SHRINK * divide_or_zero(length, curvature))
-        return _choose(accepted, longer, shorter)
+        longer = _FISTA(new, ahead, age, jnp.minimum(fista.step_size * _GROWTH, 1))
+        shorter = fista._replace(step_size=divide_or_zero(length, 2 * curvature))
+        accepted = fista.step_size * curvature <= length
+        return jax.tree.map(lambda a, b: jnp.where(accepted, a, b), longer, shorter)
 
     def advance(progress: _Progress) -> _Progress:
         count = jnp.minimum(_STEPS_BETWEEN_CHECKS, coder.max_steps - progress.steps)
         fista = lax.fori_loop(0, count, lambda _, fista: step(progress.base, fista), progress.fista)
         base = jnp.where(progress.optimal, progress.base, progress.base + fista.current.offsets)
         residuals = problem.signals - synthesise(base)
-        misses = _violations(penalty, base, correlate(residuals)) - tolerance / 2 * penalty.l1
+        misses = _violations(penalty, base, correlate(residuals)) - share * penalty.l1
         optimal = per_signal_sum((~(misses <= _rounding_error(problem, base))).astype(jnp.int32)) == 0
 
         offsets = (iterate.offsets - (base - progress.base) for iterate in fista[:2])
@@ -141,10 +149,6 @@ def solve_in_jax(coder: Lasso, problem: Problem) -> Codes:
     return problem.codes(last.base, last.optimal.ravel())
 
 
-def _choose(flags: Array, chosen: _FISTA, otherwise: _FISTA) -> _FISTA:
-    return jax.tree.map(lambda a, b: jnp.where(flags, a, b), chosen, otherwise)
-
-
 def _violations(penalty: Penalty, values: Array, correlations: Array) -> Array:
     """How far each correlation is from its optimality condition."""
     off_support = penalty.dual_norms(correlations) - penalty.l1
@@ -158,39 +162,3 @@ def _rounding_error(problem: Problem, values: Array) -> Array:
     terms = jnp.minimum(terms, MAX_GROWTH)  # Or else a code that has run away would excuse itself.
     typical = jnp.sqrt(per_signal_sum(terms**2) / math.prod(terms.shape[2:]))
     return 2 * epsilon(values) * (sizes.correlate(terms + typical / math.sqrt(terms.shape[1])))
-
-
-class Arrays(NamedTuple):
-    """What a code depends on, in the caller's units, or the tangents of those."""
-
-    penalty: Penalty
-    atoms: Inexact[Array, "atoms channels *support"]
-    signals: Inexact[Array, "n channels *size"]
-
-
-def tangent(values: Array, mask: Array | None, inputs: Arrays, tangents: Arrays) -> Array:
-    """Differentiates the optimality condition on the support, and solves that by conjugate gradients."""
-    penalty, d_penalty = (_over_positions(arrays.penalty, values) for arrays in (inputs, tangents))
-    convolution, d_convolution = (Convolution(arrays.atoms, arrays.signals.shape[2:]) for arrays in (inputs, tangents))
-    residuals = zero_missing(inputs.signals - convolution.synthesise(values), mask)
-    d_residuals = zero_missing(tangents.signals - d_convolution.synthesise(values), mask)
-    right = convolution.correlate(d_residuals) + d_convolution.correlate(residuals) - d_penalty.gradient(values)
-    penalty_hessian, penalty_diagonal = penalty.hessian(values)
-    squared_norms = per_signal_sum(abs_squared(inputs.atoms)).swapaxes(0, 1)
-    inverse_diagonal = divide_or_zero(1.0, jnp.where(values != 0, squared_norms + penalty_diagonal, 0))
-
-    def restrict(step: Array) -> Array:
-        return jnp.where(values != 0, step, 0)
-
-    def as_rows(array: Array) -> Array:
-        return array.reshape(len(values), -1)
-
-    def hessian(rows: Array) -> Array:
-        step = restrict(rows.reshape(values.shape))
-        fit = zero_missing(convolution.synthesise(step), mask)
-        return as_rows(restrict(convolution.correlate(fit) + penalty_hessian(step)))
-
-    def jacobi(rows: Array) -> Array:
-        return times(rows, as_rows(inverse_diagonal))
-
-    return conjugate_gradients(hessian, as_rows(restrict(right)), jacobi, per_signal_sum, _MAX_TANGENT_STEPS)

@@ -6,11 +6,11 @@ from jax import lax
 from jaxtyping import Array, Inexact
 
 from .._core.checks import as_count
-from .._core.linalg import einsum, normalise, squared_norm
+from .._core.linalg import einsum, normalise
 from ..updates.constraints import Constraint
 from .geometry import Shape
 
-_POWER_STEPS = 16
+_POWER_STEPS = 16  # Few are needed, since an update leaves an atom close to rank one.
 
 
 class RankOne(Constraint):
@@ -60,11 +60,14 @@ class RankOne(Constraint):
         return jnp.moveaxis(nearest.reshape(channels_first.shape), 1, 1 + axis % axes)
 
 
-class OnSupport(Constraint):
-    """Gives a constraint, which is handed flat rows, the atoms in their own shape."""
-
-    constraint: Constraint
+class _OnSupport(Constraint):
+    constraint: RankOne
     support: Shape = eqx.field(static=True)
 
     def project(self, atoms: Array) -> Array:
         return self.constraint.project(atoms.reshape(-1, *self.support)).reshape(atoms.shape)
+
+
+def on_support(constraint: Constraint, support: Shape) -> Constraint:
+    """The same constraint, for flattened atoms. Every other kind takes those already."""
+    return _OnSupport(constraint, support) if isinstance(constraint, RankOne) else constraint

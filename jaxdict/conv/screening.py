@@ -14,48 +14,55 @@ _FILL_RATIO = 16
 _WILD_OCTAVES = 13
 
 
+class Loudness(NamedTuple):
+    log_peak: Float[Array, ""]  # The mean logarithm of a signal's largest entry.
+    signals: Float[Array, ""]  # How many signals it stands for.
+
+
 class Screened(NamedTuple):
     signals: Inexact[Array, "n features"]  # Over `scale`. They are 0 where missing, and all 0 if skipped.
     mask: Bool[Array, "n features"]
     scale: Float[Array, ""]
-    count: Float[Array, ""]  # Of the signals that are kept, on all the devices.
+    kept: Float[Array, ""]  # The number of signals, on all the devices.
     skipped: Float[Array, ""]
-    log_peak: Float[Array, ""]  # The typical logarithm of a signal's largest entry, brought up to date. NaN for none.
+    loudness: Loudness  # With this batch.
 
 
-def without_fill_values(signals: Inexact[Array, "n features"], mask: Array | None) -> Bool[Array, "n features"]:
-    """The mask, less the entries that hold a value such as −9999.
+def without_fill_values(
+    signals: Inexact[Array, "n features"], mask: Array | None, floor: Array | float = 0.0
+) -> Bool[Array, "n features"]:
+    """The mask, less the entries that hold a value such as −9999. NaN and infinity are left to spoil their signal.
 
-    No waveform has a few entries of exactly one size that dwarf all the others. It looks for two such sizes.
+    No waveform has entries of exactly one size that dwarf all the others, and the `floor` too. It looks for two sizes.
     """
     sizes = lax.stop_gradient(jnp.abs(zero_missing(signals, mask)))
+    sizes = jnp.where(sizes < jnp.inf, sizes, 0)
     highest = sizes.max(1, keepdims=True)
     second = jnp.where(sizes < highest, sizes, 0).max(1, keepdims=True)
     third = jnp.where(sizes < second, sizes, 0).max(1, keepdims=True)
-    limit = jnp.where((second > 0) & (highest / _FILL_RATIO > second), highest, jnp.inf)
-    limit = jnp.where((third > 0) & (second / _FILL_RATIO > third), second, limit)
-    filled = (sizes >= limit) & (sizes < jnp.inf)
+    limit = jnp.where((second > 0) & (highest / _FILL_RATIO > jnp.maximum(second, floor)), highest, jnp.inf)
+    limit = jnp.where((third > 0) & (second / _FILL_RATIO > jnp.maximum(third, floor)), second, limit)
+    filled = sizes >= limit
     return ~filled if mask is None else mask & ~filled
 
 
-def screen(batch: SlidingBatch, dtype: jnp.dtype, usual_log_peak: Array, floor: Array) -> Screened:
+def screen(batch: SlidingBatch, dtype: jnp.dtype, usual: Loudness, floor: Array) -> Screened:
     """A signal is too loud if it is thousands of times the typical one, and the `floor` too."""
     signals = batch.signals.astype(dtype)
-    mask = without_fill_values(signals, batch.mask)
+    mask = without_fill_values(signals, batch.mask, floor)
     signals = zero_missing(signals, mask)
     present = jnp.ones(len(signals), bool) if batch.present is None else batch.present
     peaks = largest_entries(signals)
     counted = present & (peaks > 0) & (peaks < jnp.inf)
     logs = jnp.log2(jnp.where(counted, peaks, 1))
 
-    # The earlier batches count as a few signals. So one wild batch is skipped, and a change of units is followed.
-    weight = jnp.where(jnp.isnan(usual_log_peak), 0, 4).astype(logs.dtype)
     total, number = sums(batch.shards, logs, counted)
-    total += weight * jnp.nan_to_num(usual_log_peak)
-    typical = (total / (number + weight)).astype(logs.dtype)
+    typical = divide_or_zero(total + usual.signals * usual.log_peak, number + usual.signals)
+    # The earlier batches count as a few signals. So one wild batch is skipped, and a change of units is followed.
+    loudness = Loudness(typical, jnp.minimum(number + usual.signals, 8))
     wild = counted & (logs > jnp.maximum(typical, jnp.log2(floor)) + _WILD_OCTAVES)
 
     kept = present & (peaks < jnp.inf) & ~wild
     scale = binary_scale(batch.shards.max(jnp.where(kept, peaks, 0).max()))
     count, skipped = sums(batch.shards, kept.astype(scale.dtype), present & ~kept)
-    return Screened(over(jnp.where(kept[:, None], signals, 0), scale), mask, scale, count, skipped, typical)
+    return Screened(over(jnp.where(kept[:, None], signals, 0), scale), mask, scale, count, skipped, loudness)

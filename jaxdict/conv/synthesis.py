@@ -14,5 +14,4 @@ def synthesise(
 
 
 def _by_fft(values: Array, atoms: Array, on_cpu: bool) -> Array:
-    size = tuple(count + width - 1 for count, width in zip(values.shape[2:], atoms.shape[2:], strict=True))
-    return Convolution(atoms, size).synthesise(values)
+    return Convolution.for_codes(atoms, values).synthesise(values)

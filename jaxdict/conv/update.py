@@ -10,11 +10,12 @@ from .._core.linalg import divide_or_zero, sqrt_or_zero, times
 from .._core.proximal import FISTA
 from .fourier import fast_length, invert, resized, transform
 from .problem import over_positions
+from .statistics import margins
 
 Projection = Callable[[Array, Array], Array]
 """From any atoms, and ones to fall back on, to the nearest allowed unit atoms."""
 
-STEPS = 12
+_STEPS = 12
 
 
 class Hessian:
@@ -47,12 +48,13 @@ class Hessian:
 def update_atoms(
     atoms: Inexact[Array, "atoms channels *support"],
     hessian: Hessian,
-    neg_gradient: Array,
+    products: Inexact[Array, "atoms channels *window"],
     energies: Float[Array, " atoms"],
     inertia: Float[Array, " atoms"],
     project: Projection,
 ) -> Array:
     """Minimises the batch's squared error, plus `inertia` times each atom's squared move, by projected FISTA."""
+    neg_gradient = resized(products, atoms.shape[2:], [-margin for margin in margins(atoms.shape[2:])])
     step_sizes = over_positions(divide_or_zero(1.0, hessian.bounds(energies) + inertia), atoms)
     inertia = over_positions(inertia, atoms)
 
@@ -63,4 +65,4 @@ def update_atoms(
     def total(entries: Array) -> Array:
         return entries.sum(keepdims=True)
 
-    return FISTA.start(atoms, total).advance(projected_step, total, STEPS).values
+    return FISTA.start(atoms, total).advance(projected_step, total, _STEPS).values

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Inexact, PRNGKeyArray
 
-from .._core.linalg import abs_squared, divide_or_zero
 from .._runtime.indexing import gather
 from .._runtime.sharding import Shards
 from ..learners.upkeep import Upkeep
+from .assessment import Assessment
 from .fourier import Convolution
 from .problem import over_positions
 from .update import Projection
@@ -18,72 +18,95 @@ from .windows import in_cells, loudest_windows, shifted_cosines, windows_at
 
 _WORST_WINDOWS = 16
 _CANDIDATES = 4
-MARGIN = 1.0
-ALIKE = 0.8
+_OWN_SHARE = 0.1  # An atom that fits only the window that it was made from is worth little.
+_ALIKE = 0.9  # From this cosine on, two atoms may be noisy copies of one waveform.
+_CHANCE = 4  # How many times what noise alone would gain, up to which they are taken to be.
 
 
-class Fit(NamedTuple):
-    """What the codes of a batch leave, and what the coder allows."""
+class Standing(NamedTuple):
+    """What is known of the atoms, and what may be done with them."""
 
-    residuals: Inexact[Array, "n channels *size"]
-    allowed: Bool[Array, "n 1 *positions"]
-    l1: Float[Array, ""]
-    signed: bool
+    worth: Float[Array, " atoms"]  # Twice what each takes off the objective, in this batch and recent ones.
     frozen: Bool[Array, " atoms"]
-    shards: Shards
+    replaceable: Bool[Array, " atoms"]
+    signed: bool  # Whether a coefficient may be negative.
+    project: Projection
+
+
+class _Candidates(NamedTuple):
+    atoms: Inexact[Array, "few channels *support"]
+    gains: Float[Array, " few"]  # What each would take off the objective.
 
 
 def replace_atoms(
     upkeep: Upkeep,
     atoms: Inexact[Array, "atoms channels *support"],
-    energies: Float[Array, " atoms"],
-    replaceable: Bool[Array, " atoms"],
-    fit: Fit,
-    project: Projection,
+    standing: Standing,
+    fit: Assessment,
+    allowed: Bool[Array, "n 1 *positions"],
+    shards: Shards,
     key: PRNGKeyArray,
 ) -> tuple[Array, Bool[Array, " atoms"]]:
-    """The new atoms, and which were replaced. `energies` is how much of the data each accounts for."""
-    energies = lax.optimization_barrier(lax.stop_gradient(energies))
-    numbers = jnp.arange(len(atoms))
-    earlier = numbers[None] < numbers[:, None]
-    ahead = (energies[None] > energies[:, None]) | ((energies[None] == energies[:, None]) & earlier)
-    ahead = jnp.where(fit.frozen[None], numbers[None] != numbers[:, None], ahead)
-    cosines = jnp.where(ahead, shifted_cosines(atoms, atoms, fit.signed), 0).max(1)
-    duplicate = cosines > upkeep.max_cosine.astype(cosines.dtype)
-    # Without it, the atom that is most like it would fit the rest.
-    losses = jnp.where(duplicate, -1, energies * (1 - cosines**2) / 2)
-    if not upkeep.split:
-        replaceable &= losses <= 0
-
-    candidates, repeats, own = _candidates(atoms.shape[2:], fit, project, key)
-    # A window always fits itself, even in silence. That counts only if the atoms have found something too.
-    gains = repeats + jnp.where((energies > 0).any(), 0.1 * own, 0)
-    order = jnp.argsort(-gains)
-    candidates, gains = gather(candidates, order), gains[order]
-    alike = jnp.tril(shifted_cosines(candidates, candidates, fit.signed) > ALIKE, -1).any(1)
-    order = jnp.argsort(jnp.where(alike, 1, -gains))
-    candidates, gains = gather(candidates, order), jnp.where(alike, -jnp.inf, gains)[order]
+    """The new atoms, and which were replaced. The least useful ones go, if the best candidates gain more."""
+    standing = standing._replace(worth=lax.optimization_barrier(lax.stop_gradient(standing.worth)))
+    fit = lax.stop_gradient(fit)
+    draw_key, noise_key = jax.random.split(key)
+    losses, duplicate = _losses(upkeep, atoms, standing, fit)
+    replaceable = standing.replaceable & (upkeep.split | (losses == 0))
+    candidates = _best_first(_candidates(atoms.shape[2:], standing, fit, allowed, shards, draw_key), atoms, standing)
 
     ranks = jnp.argsort(jnp.argsort(jnp.where(replaceable, losses, jnp.inf)))
-    offered = jnp.minimum(ranks, len(gains) - 1)
-    replaced = replaceable & (ranks < len(gains)) & (gains[offered] > MARGIN * losses)
-    return jnp.where(over_positions(replaced, atoms), gather(candidates, offered), atoms), replaced
+    offered = jnp.minimum(ranks, len(candidates.gains) - 1)
+    by_chance = fit.variance * atoms[0].size / 2
+    replaced = replaceable & (ranks == offered) & (candidates.gains[offered] > jnp.maximum(losses, by_chance))
+    # With nothing to take its place, a duplicate becomes noise. That stays unused, and splits no waveform's events.
+    noise = standing.project(jax.random.normal(noise_key, atoms.shape, atoms.dtype), atoms)
+    atoms = jnp.where(over_positions(duplicate, atoms), noise, atoms)
+    return jnp.where(over_positions(replaced, atoms), gather(candidates.atoms, offered), atoms), replaced | duplicate
 
 
-def _candidates(support: tuple[int, ...], fit: Fit, project: Projection, key: PRNGKeyArray) -> tuple[Array, Array, Array]:
-    """Some of the worst-fitted windows, as atoms. With each, what it would gain elsewhere, and where it is from."""
-    residuals = lax.stop_gradient(fit.residuals)
-    scores, places = loudest_windows(residuals, fit.allowed, support)
-    scores, windows = fit.shards.best(scores, lambda best: windows_at(residuals, places[best], support), _WORST_WINDOWS)
+def _losses(upkeep: Upkeep, atoms: Array, standing: Standing, fit: Assessment) -> tuple[Array, Array]:
+    """What the objective would lose with each atom, and whether it is a duplicate of one that is worth more."""
+    worth = standing.worth
+    numbers = jnp.arange(len(atoms))
+    ahead = (worth[None] > worth[:, None]) | ((worth[None] == worth[:, None]) & (numbers[None] < numbers[:, None]))
+    ahead = jnp.where(standing.frozen[None], numbers[None] != numbers[:, None], ahead)
+    cosines = jnp.where(ahead, shifted_cosines(atoms, atoms, standing.signed), 0).max(1)
+    # The atom that is most like it would take over, and move half way to it.
+    losses = worth * (1 - cosines**2) / 4
+    # The best split of noisy copies in two gains about the largest squared singular value of their noise.
+    by_chance = fit.variance * (jnp.sqrt(fit.statistics.uses) + atoms[0].size ** 0.5) ** 2 / 4
+    duplicate = (cosines > _ALIKE) & (losses < _CHANCE * by_chance) & (worth > 0)
+    duplicate = standing.replaceable & (duplicate | (cosines > upkeep.max_cosine.astype(cosines.dtype)))
+    return jnp.where(duplicate, 0, losses), duplicate
+
+
+def _candidates(
+    support: tuple[int, ...], standing: Standing, fit: Assessment, allowed: Array, shards: Shards, key: PRNGKeyArray
+) -> _Candidates:
+    """Some of the worst-fitted windows of the residuals."""
+    scores, places = loudest_windows(fit.residuals, allowed, support)
+    scores, windows = shards.best(scores, lambda best: windows_at(fit.residuals, places[best], support), _WORST_WINDOWS)
     # A draw among them, so that a few artefacts are not tried for ever.
-    drawn = lax.top_k(scores * jax.random.uniform(key, scores.shape, scores.dtype), min(_CANDIDATES, len(scores)))[1]
-    windows = gather(windows, drawn)
-    candidates = project(windows, jnp.zeros_like(windows))
+    draws = scores * jax.random.uniform(key, (_WORST_WINDOWS,), scores.dtype)[: len(scores)]
+    windows = gather(windows, lax.top_k(draws, min(_CANDIDATES, len(scores)))[1])
+    atoms = standing.project(windows, jnp.zeros_like(windows))
 
-    correlations = Convolution(candidates, residuals.shape[2:]).correlate(residuals)
-    sizes = jnp.where(fit.allowed, jnp.abs(correlations) if fit.signed else correlations, 0)
-    gains = jnp.maximum(in_cells(sizes, support).max(3) - fit.l1, 0) ** 2 / 2
-    own = fit.shards.max(gains.max((0, 2)))
-    repeats = fit.shards.sum(gains.sum((0, 2))) - own
-    is_zero = abs_squared(candidates).reshape(len(candidates), -1).sum(1) == 0
-    return candidates, jnp.where(is_zero, -jnp.inf, repeats), own
+    correlations = Convolution(atoms, fit.residuals.shape[2:]).correlate(fit.residuals)
+    sizes = jnp.where(allowed, jnp.abs(correlations) if standing.signed else correlations, 0)
+    gains = jnp.maximum(in_cells(sizes, support).max(3) - fit.l1.min(), 0) ** 2 / 2
+    own = shards.max(gains.max((0, 2)))
+    # A window always fits itself, even in silence. That counts only if the atoms have found something too.
+    own_share = jnp.where(fit.statistics.uses.any(), _OWN_SHARE, 0).astype(own.dtype)
+    return _Candidates(atoms, shards.sum(gains.sum((0, 2))) - (1 - own_share) * own)
+
+
+def _best_first(candidates: _Candidates, atoms: Array, standing: Standing) -> _Candidates:
+    """One that is like a better one, or like an atom, gains nothing."""
+    gains = candidates.gains
+    numbers = jnp.arange(len(gains))
+    alike = shifted_cosines(candidates.atoms, jnp.concatenate([candidates.atoms, atoms]), standing.signed) > _ALIKE
+    ahead = (gains[None] > gains[:, None]) | ((gains[None] == gains[:, None]) & (numbers[None] < numbers[:, None]))
+    repeats = (alike[:, : len(gains)] & ahead).any(1) | alike[:, len(gains) :].any(1)
+    gains, order = lax.top_k(jnp.where(repeats, 0, gains), len(gains))
+    return _Candidates(gather(candidates.atoms, order), gains)

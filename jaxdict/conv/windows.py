@@ -9,7 +9,6 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Inexact, Int
 
 from .._core.linalg import abs_squared
-from .._runtime.indexing import gather
 from .fourier import Convolution, resized, shifted_products
 from .geometry import Shape
 

@@ -209,10 +209,21 @@ def conv_synthesis(values: Array, atoms: Array) -> Array:
     return signals.reshape(*signals.shape[:2], *size)
 
 
-def conv_statistics(values: Array, residuals: Array, lags: Sequence[int], window: Sequence[int]) -> tuple[Array, Array]:
-    """The codes' products with themselves over `lags`, and with the residuals over `window`."""
+def conv_support(atoms: Array, values: Array, right: Array, l2: Array, mask: Array | None) -> Array:
+    """For each signal, solves a system with the lasso's Hessian on the support of `values`."""
+    axes = atoms.ndim - 2
+    operands = [_on_three_axes(array, axes) for array in (atoms[None], values, right)]
+    results = [(operands[2].shape, right.dtype)]
+    return _call("conv_support", results, *operands, l2, _on_three_axes(mask, axes))[0].reshape(right.shape)
+
+
+def conv_statistics(values: Array, residuals: Array, lags: Sequence[int], window: Sequence[int]) -> tuple[Array, ...]:
+    """The fields of conv/statistics.py's `Statistics`."""
     axes = len(lags)
-    shapes = [(values.shape[1], values.shape[1], *lags), (values.shape[1], residuals.shape[1], *window)]
+    n_atoms = values.shape[1]
+    shapes = [(n_atoms, n_atoms, *lags), (n_atoms, residuals.shape[1], *window)]
     results = [((*shape[:2], *[1] * (3 - axes), *shape[2:]), values.dtype) for shape in shapes]
-    gram, products = _call("conv_statistics", results, _on_three_axes(residuals, axes), _on_three_axes(values, axes))
-    return gram.reshape(shapes[0]), products.reshape(shapes[1])
+    results += [((n_atoms,), values.dtype)] * 2
+    operands = _on_three_axes(residuals, axes), _on_three_axes(values, axes)
+    gram, products, uses, sizes = _call("conv_statistics", results, *operands)
+    return gram.reshape(shapes[0]), products.reshape(shapes[1]), uses, sizes

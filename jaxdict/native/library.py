@@ -12,7 +12,7 @@ import jax
 import jaxlib.version
 
 KERNELS: tuple[str, ...] = ("omp", "lasso", "bayes", "support", "sweep", "ksvd", "matching", "combining")
-KERNELS += ("conv_lasso", "conv_synthesis", "conv_statistics")
+KERNELS += ("conv_lasso", "conv_support", "conv_synthesis", "conv_statistics")
 
 # Part of the key of JAX's caches, so a function compiled on one path is never reused on the other.
 _switched_on = jax.make_user_context(default_value=os.environ.get("JAXDICT_NATIVE") != "0")

@@ -32,10 +32,13 @@ endif()
 
 foreach(instructions IN LISTS instruction_sets)
   add_library(${instructions} OBJECT
-    lasso.cc omp.cc bayes.cc ksvd.cc support_solve.cc sweep.cc matching.cc combining.cc conv/lasso.cc conv/sums.cc)
+    lasso.cc omp.cc bayes.cc ksvd.cc support_solve.cc sweep.cc matching.cc combining.cc
+    conv/lasso.cc conv/support_solve.cc conv/sums.cc)
   target_compile_definitions(${instructions} PRIVATE JAXDICT_${instructions})
   target_link_libraries(_kernels PRIVATE ${instructions})
 endforeach()
+# Their inner loops are written in vectors already, so more optimisation only takes longer to compile.
+set_source_files_properties(conv/lasso.cc conv/support_solve.cc conv/sums.cc PROPERTIES COMPILE_OPTIONS -O2)
 if(is_x86_64) # Only processors from before AVX2 run this copy, and it compiles in half the time.
   target_compile_options(BASELINE PRIVATE -O2)
 endif()

@@ -35,6 +35,7 @@ class Queue {
   JAXDICT_DECLARE_KERNEL(CombiningTask)       \
   JAXDICT_DECLARE_KERNEL(ConvLassoTask)       \
   JAXDICT_DECLARE_KERNEL(ConvStatisticsTask)  \
+  JAXDICT_DECLARE_KERNEL(ConvSupportTask)     \
   JAXDICT_DECLARE_KERNEL(ConvSynthesisTask)   \
   JAXDICT_DECLARE_KERNEL(KsvdTask)            \
   JAXDICT_DECLARE_KERNEL(LassoTask)           \

@@ -97,6 +97,7 @@ XLA_FFI_DEFINE_HANDLER(kMatching, (handle<MatchingTask, Index>), binding().Attr<
 XLA_FFI_DEFINE_HANDLER(kCombining, handle<CombiningTask>, binding());
 XLA_FFI_DEFINE_HANDLER(kConvLasso, (handle<ConvLassoTask, bool, Index>),
                        binding().Attr<bool>("positive").Attr<Index>("max_steps"));
+XLA_FFI_DEFINE_HANDLER(kConvSupport, handle<ConvSupportTask>, binding());
 XLA_FFI_DEFINE_HANDLER(kConvSynthesis, handle<ConvSynthesisTask>, binding());
 XLA_FFI_DEFINE_HANDLER(kConvStatistics, handle<ConvStatisticsTask>, binding());
 
@@ -111,6 +112,7 @@ JAXDICT_EXPORT XLA_FFI_Error* jaxdict_ksvd(XLA_FFI_CallFrame* frame) { return kK
 JAXDICT_EXPORT XLA_FFI_Error* jaxdict_matching(XLA_FFI_CallFrame* frame) { return kMatching(frame); }
 JAXDICT_EXPORT XLA_FFI_Error* jaxdict_combining(XLA_FFI_CallFrame* frame) { return kCombining(frame); }
 JAXDICT_EXPORT XLA_FFI_Error* jaxdict_conv_lasso(XLA_FFI_CallFrame* frame) { return kConvLasso(frame); }
+JAXDICT_EXPORT XLA_FFI_Error* jaxdict_conv_support(XLA_FFI_CallFrame* frame) { return kConvSupport(frame); }
 JAXDICT_EXPORT XLA_FFI_Error* jaxdict_conv_synthesis(XLA_FFI_CallFrame* frame) { return kConvSynthesis(frame); }
 JAXDICT_EXPORT XLA_FFI_Error* jaxdict_conv_statistics(XLA_FFI_CallFrame* frame) { return kConvStatistics(frame); }
 JAXDICT_EXPORT const char* jaxdict_instructions() { return instructions().data(); }

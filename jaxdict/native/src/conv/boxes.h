@@ -55,12 +55,4 @@ struct Box {
   }
 };
 
-// One non-zero of a code.
-template <class T>
-struct Coefficient {
-  Point position;
-  Index atom;
-  T value;
-};
-
 JAXDICT_END_TARGET

@@ -75,8 +75,10 @@ class Correlator {
       for (Index a = 0; a < kAtoms; ++a) taps[a] = patch.atom_row(std::min(first + a, shape_.atoms - 1), number);
       for (Index r = 0; r < kRuns; ++r) entries[r] = patch.residual() + patch.rows()[number] + runs[r].offset;
       for (Index i = 0; i < length; ++i) {
+#pragma GCC unroll 4
         for (Index r = 0; r < kRuns; ++r) {
           const Vector<T> residual = load(entries[r] + i);
+#pragma GCC unroll 4
           for (Index a = 0; a < kAtoms; ++a) sums[a][r] += taps[a][i] * residual;
         }
       }

@@ -51,7 +51,8 @@ class TileSolver {
   void rebuild_residual(Index signal, Tiling<T>& tiling, const Box& tile) {
     const Box overlapping = tiling.positions(tile).grown(reach_, reach_).within({{}, shape_.positions()});
     patch_.set_atoms(task_.atoms[signal]);
-    patch_.load_signal(task_.signals[signal], task_.mask ? task_.mask[signal] : nullptr, overlapping.grown({}, reach_));
+    patch_.place(overlapping.grown({}, reach_), task_.mask ? task_.mask[signal] : nullptr);
+    patch_.load_signal(task_.signals[signal]);
     tiling.with_neighbours(tile).for_points([&](Point place) {
       for (const Coefficient<T>& term : tiling[place].coefficients) {
         if (overlapping.holds(term.position)) patch_.subtract_term(term.atom, patch_.offset(term.position), term.value);
@@ -134,7 +135,7 @@ void write_code(const ConvLassoTask<T>& task, Index signal, Tiling<T>& tiling) {
   tiling.grid().for_points([&](Point place) {
     for (const Coefficient<T>& term : tiling[place].coefficients) {
       const T value = term.value * task.factors[signal][term.atom];
-      values[term.atom * volume(positions) + dot(term.position, strides_of(positions))] = value;
+      values[term.index(positions)] = value;
       finite = finite && std::isfinite(value);
     }
   });

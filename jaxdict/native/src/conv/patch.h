@@ -1,7 +1,7 @@
 // A copy of a part of one signal's residual, small enough to stay in the cache, and the atoms laid out to match it.
 #pragma once
 
-#include "boxes.h"
+#include "coefficients.h"
 
 JAXDICT_BEGIN_TARGET
 
@@ -33,25 +33,28 @@ class Patch {
     }
   }
 
-  // Starts from some entries of a signal, which is 0 where it is missing.
-  void load_signal(const T* signal, const std::uint8_t* mask, const Box& entries) {
-    origin_ = entries.low;
+  // Places the patch on some entries of a signal, with that signal's mask, which may be null.
+  void place(const Box& entries, const std::uint8_t* mask) {
+    entries_ = entries;
     masked_ = false;
-    const Index length = entries.size()[2];
-    for (Index channel = 0; channel < shape_.channels; ++channel) {
-      entries.for_rows([&](Point row) {
-        const Index from = channel * volume(shape_.size) + dot(row, strides_of(shape_.size));
-        const Index to = channel * channel_stride_ + offset(row);
-        std::copy_n(signal + from, length, &residual_[to]);
-        for (Index i = 0; i < length; ++i) magnitudes_[to + i] = std::abs(signal[from + i]);
-        if (!mask) return;
-        std::copy_n(mask + from, length, &mask_[to]);
-        masked_ = masked_ || std::memchr(mask + from, 0, length);
-      });
-    }
+    if (!mask) return;
+    for_rows([&](Index from, Index to, Index length) {
+      std::copy_n(mask + from, length, &mask_[to]);
+      masked_ = masked_ || std::memchr(mask + from, 0, length);
+    });
   }
 
-  Index offset(const Point& position) const { return dot(position - origin_, strides_); }
+  // Starts the residual from a signal, which is 0 where it is missing.
+  void load_signal(const T* signal) {
+    for_rows([&](Index from, Index to, Index length) {
+      std::copy_n(signal + from, length, &residual_[to]);
+      for (Index i = 0; i < length; ++i) magnitudes_[to + i] = std::abs(signal[from + i]);
+    });
+  }
+
+  void clear() { std::fill(residual_.begin(), residual_.end(), T(0)); }
+
+  Index offset(const Point& position) const { return dot(position - entries_.low, strides_); }
   bool masked() const { return masked_; }
   const T* residual() const { return residual_.data(); }
   const std::vector<Index>& rows() const { return rows_; }
@@ -125,6 +128,17 @@ class Patch {
     return __builtin_convertvector(narrow, Vector<double>);
   }
 
+  // Visits each row of the entries, with its offset in the signal and in the patch, and its length.
+  template <class Function>
+  void for_rows(Function visit) {
+    for (Index channel = 0; channel < shape_.channels; ++channel) {
+      entries_.for_rows([&](Point row) {
+        const Index from = channel * volume(shape_.size) + dot(row, strides_of(shape_.size));
+        visit(from, channel * channel_stride_ + offset(row), entries_.size()[2]);
+      });
+    }
+  }
+
   // Visits each vector of an atom, with its offset from the atom's position.
   template <class Function>
   void each(Index atom, Function visit) const {
@@ -159,7 +173,7 @@ class Patch {
   Index atom_stride_;
   std::optional<Scratch<T>> atoms_;
   const T* source_ = nullptr;
-  Point origin_{};
+  Box entries_{};
   bool masked_ = false;  // Whether any of the entries is missing.
 };
 

@@ -1,29 +1,9 @@
 // Sums over the non-zeros of convolutional codes: the signal that they stand for, and the statistics of
 // conv/statistics.py.
 
-#include "boxes.h"
+#include "coefficients.h"
 
 JAXDICT_BEGIN_TARGET
-
-template <class T>
-void list_nonzeros(std::vector<Coefficient<T>>& terms, const T* values, const ConvShape& shape) {
-  constexpr Index kSpan = 4 * kLanes<T>;
-  const Point positions = shape.positions();
-  const Index each = volume(positions), count = shape.atoms * each;
-  terms.clear();
-  for (Index first = 0; first < count; first += kSpan) {
-    if (first + kSpan <= count) {
-      Vector<T> sizes{};
-      for (Index i = first; i < first + kSpan; i += kLanes<T>) sizes += magnitude(load(values + i));
-      if (reduce<Sum>(sizes) == 0) continue;
-    }
-    for (Index i = first; i < std::min(first + kSpan, count); ++i) {
-      if (values[i] == 0) continue;
-      const Index row = i % each / positions[2];
-      terms.push_back({{row / positions[1], row % positions[1], i % positions[2]}, i / each, values[i]});
-    }
-  }
-}
 
 // Visits the rows that a placed window shares with a signal, by their offsets in each.
 template <class Function>
@@ -92,11 +72,14 @@ void run(const ConvStatisticsTask<T>& task, Queue& queue) {
   for (Index item, end; queue.take(item, end);) {
     std::fill_n(task.gram[item], shape.atoms * shape.atoms * volume(shape.lags()), T(0));
     std::fill_n(task.products[item], shape.atoms * window_size, T(0));
+    std::vector<double> uses(shape.atoms), sizes(shape.atoms);
     for (Index signal = 0; signal < task.signal_count; ++signal) {
       list_nonzeros(terms, task.values[item] + signal * shape.atoms * volume(shape.positions()), shape);
       add_pairs(task.gram[item], terms, shape);
       const T* residual = task.residuals[item] + signal * shape.channels * volume(shape.size);
       for (const Coefficient<T>& term : terms) {
+        uses[term.atom] += 1;
+        sizes[term.atom] += std::abs(term.value);
         T* products = task.products[item] + term.atom * window_size;
         const Point low = term.position - margin;
         for_shared_rows({low, low + task.window}, shape, [&](Index own, Index at, Index length) {
@@ -104,6 +87,8 @@ void run(const ConvStatisticsTask<T>& task, Queue& queue) {
         });
       }
     }
+    std::copy(uses.begin(), uses.end(), task.uses[item]);
+    std::copy(sizes.begin(), sizes.end(), task.sizes[item]);
   }
 }
 

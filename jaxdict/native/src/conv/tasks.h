@@ -124,6 +124,35 @@ struct ConvSynthesisTask {
   Index grain() const { return 1; }
 };
 
+// An item is one signal.
+template <class T>
+struct ConvSupportTask {
+  Index count;
+  ConvShape shape;
+  Operand<const T> atoms, values, right, l2;
+  Operand<const std::uint8_t> mask;  // Optional.
+  Operand<T> solution;
+
+  explicit ConvSupportTask(Buffers buffers) {
+    const auto solution_buffer = buffers.result(), atom_buffer = buffers.argument();
+    const Items items(solution_buffer, 4);
+    count = items.count();
+    const Point positions = last_axes(solution_buffer), support = last_axes(atom_buffer);
+    Point size;
+    for (int axis = 0; axis < 3; ++axis) size[axis] = positions[axis] + support[axis] - 1;
+    shape = {extent(atom_buffer, 5), extent(atom_buffer, 4), support, size};
+    atoms = items.view<const T>(atom_buffer, {shape.atoms, shape.channels, support[0], support[1], support[2]});
+    for (auto* code : {&values, &right}) {
+      *code = items.view<const T>(buffers.argument(), {shape.atoms, positions[0], positions[1], positions[2]});
+    }
+    l2 = items.view<const T>(buffers.argument(), {shape.atoms});
+    mask = items.optional<const std::uint8_t>(buffers.argument(), {shape.channels, size[0], size[1], size[2]});
+    solution = items.view<T>(solution_buffer, {shape.atoms, positions[0], positions[1], positions[2]});
+  }
+
+  Index grain() const { return 1; }
+};
+
 // An item is one batch of signals.
 template <class T>
 struct ConvStatisticsTask {
@@ -131,7 +160,7 @@ struct ConvStatisticsTask {
   ConvShape shape;
   Point window;  // An atom's support, with an equal margin on each side.
   Operand<const T> residuals, values;
-  Operand<T> gram, products;
+  Operand<T> gram, products, uses, sizes;
 
   explicit ConvStatisticsTask(Buffers buffers) {
     const auto gram_buffer = buffers.result(), product_buffer = buffers.result();
@@ -148,6 +177,7 @@ struct ConvStatisticsTask {
     values = items.view<const T>(value_buffer, {signal_count, shape.atoms, positions[0], positions[1], positions[2]});
     gram = items.view<T>(gram_buffer, {shape.atoms, shape.atoms, lags[0], lags[1], lags[2]});
     products = items.view<T>(product_buffer, {shape.atoms, shape.channels, window[0], window[1], window[2]});
+    for (auto* row : {&uses, &sizes}) *row = items.view<T>(buffers.result(), {shape.atoms});
   }
 
   Index grain() const { return 1; }

@@ -1,7 +1,7 @@
 // One signal's code, kept in cells, and the order in which threads visit tiles of those cells.
 #pragma once
 
-#include "boxes.h"
+#include "coefficients.h"
 
 JAXDICT_BEGIN_TARGET
 
