@@ -8,10 +8,12 @@ nav:
   - Streams and saved states: streams.md
   - Choosing settings: choosing.md
   - Denoising, inpainting and sensing: restoration.md
+  - Convolutional dictionaries: convolution.md
   - Classification: classification.md
   - Gradients, vmap and layers: gradients.md
   - Extending: extending.md
   - From scikit-learn or SPAMS: migrating.md
+  - From SPORCO or alphacsc: migrating_convolution.md
   - Compiling, scripts and exports: compiling.md
   - Many devices: cluster.md
   - Installing and the CPU kernels: installing.md

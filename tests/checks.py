@@ -143,6 +143,21 @@ def _recover():
     return _distance(jd.recover(jd.OMP(4), D, X @ sensing.T, sensing)[:COMPARED], expected)
 
 
+def _convolutional(coder, reference):
+    filters, x = unit(normal(9, 3, 8)), normal(10, 40)
+    codes = jd.conv.encode(coder, filters, x)
+    expected = reference(references.convolution_matrix(filters, x.shape), x)
+    return _distance(np.ravel(codes), expected) if codes.status == jd.Status.OK else np.inf
+
+
+def _convolutional_learning():
+    truth = unit(normal(11, 2, 10))
+    x = sum(map(np.convolve, normal(12, 2, 2000) > 2.5, truth)).astype(np.float32)
+    learner = jd.conv.Alternating(jd.Lasso(0.05, positive=True))
+    state, _ = jd.fit(learner, learner.init(jd.conv.sample_dictionary(KEY, x, 2, 16)), x, key=KEY, steps=20)
+    return 1 - min(max(np.correlate(atom, one, "full").max() for atom in np.asarray(state.dictionary)) for one in truth)
+
+
 CHECKS = {
     "OMP": (_omp, 1e-4),
     "OMP, order-recursive and masked": (lambda: _omp(MASK, order_recursive=True), 1e-4),
@@ -164,7 +179,13 @@ CHECKS = {
     "denoise": (_denoise, 1e-4),
     "groups of patches": (_groups, 1e-4),
     "recover": (_recover, 1e-4),
-    # These depend on random draws, so they are set against the clean picture.
+    "conv, Lasso": (lambda: _convolutional(jd.Lasso(0.5), lambda D, x: references.lasso(D, x, 0.5)), 1e-3),
+    "conv, MatchingPursuit": (
+        lambda: _convolutional(jd.MatchingPursuit(6), lambda D, x: references.matching_pursuit(D, x, 6)),
+        1e-4,
+    ),
+    # These depend on random draws, so they are set against the truth.
+    "conv, learning": (_convolutional_learning, 0.01),
     "denoise, with learning": (_denoise_with_learning, 0.08),
     "inpaint": (_inpaint, 0.03),
     "reconstruct": (_reconstruct, 0.03),

@@ -61,6 +61,17 @@ def layered(D, X):
     return jd.nn.SparseCoding(OMP, D)(X), jd.nn.LISTA(D, 0.1)(X), denoiser(X, 0.1)
 
 
+def convolved(coder):
+    return lambda D, X: jd.conv.encode(coder, D[:3, :5], X, MASK).decode(D[:3, :5])
+
+
+def learned_filters(D, X):
+    X = X - jd.conv.baseline(X, (4, 4))
+    D = jd.conv.sample_dictionary(KEY, X, 3, (4, 4))
+    learner = jd.conv.Alternating(jd.Lasso(0.1 * jd.conv.max_l1(D, X)), constraint=jd.conv.RankOne())
+    return jd.fit(learner, learner.init(D), X, key=KEY, steps=2)[0].dictionary
+
+
 DIFFERENTIABLE = {
     "omp": coded(OMP),
     "omp-masked": coded(jd.OMP(20, 0.1, order_recursive=True), MASK),
@@ -78,6 +89,8 @@ DIFFERENTIABLE = {
     "block-descent": learned(jd.BlockDescent(), jd.Lasso(0.1), batch_size=16),
     "fddl": classified,
     "fddl-local": classified_locally,
+    "conv-lasso": convolved(jd.Lasso(0.1)),
+    "conv-pursuit": convolved(jd.MatchingPursuit(3)),
     "layers": layered,
     "sensing": lambda D, X: jd.recover_blocks(OMP, D, jd.sense_blocks(X, SENSING, (4, 4)), SENSING, X.shape, (4, 4)),
 }
@@ -89,6 +102,7 @@ OTHERS = {
     "denoise, with no level": lambda D, X: jd.denoise(jnp.tile(X[..., None], (2, 3, 2)), key=KEY),
     "reconstruct": lambda D, X: jd.reconstruct(X, lambda x: x + jnp.roll(x, 1, 0), X.shape, 0.1, key=KEY),
     "inpaint": lambda D, X: jd.inpaint(X, MASK, key=KEY),
+    "conv-learning": learned_filters,
     "metrics": measured,
 }
 

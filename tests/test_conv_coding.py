@@ -131,7 +131,7 @@ def test_the_optimum_is_reached_across_tiles(case, masked, path):
 
 
 def test_the_tolerance_bounds_the_gap_and_too_few_steps_are_reported(path):
-    D, size, count = LARGE["smooth"]
+    D = smooth_atoms(64)
     x = planted_events(6, D, (700,), 6)[1]
     codes = jd.conv.encode(jd.Lasso(0.05, tolerance=0.01), D, x)
     assert codes.status == jd.Status.OK and relative_gap(D, x, np.asarray(codes), 0.05) < 0.01

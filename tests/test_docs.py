@@ -26,6 +26,8 @@ CLAIMS = {
     "compressed_sensing": (r"([\d.]+) dB", lambda cosines, learned: learned > cosines + 2),
     "deblur": (r"([\d.]+) dB", lambda blurred, deblurred: deblurred > blurred + 4),
     "denoise": (r"([\d.]+) dB", lambda noisy, denoised: denoised > noisy + 6),
+    "filters": (r"([\d.]+) dB", lambda damaged, means, filters: filters > means + 3 > damaged + 10),
+    "heartbeats": (r"(?:recall|precision) ([\d.]+)", lambda *scores: len(scores) == 4 and min(scores) > 0.95),
     "inpaint": (r"([\d.]+) dB", lambda damaged, filled: filled > 24 > damaged + 10),
     "mixed_rates": (r": +([01]\.\d+)", lambda *accuracies: len(accuracies) == 3 and min(accuracies) > 0.65),
     "mri": (r"([\d.]+) dB", lambda zero_filled, reconstructed: reconstructed > zero_filled + 6),
@@ -77,7 +79,7 @@ def test_example(example, tmp_path):
 
 
 def test_public_functions_and_classes_are_documented():
-    modules = jd.metrics, jd.native, jd.nn, jd.patches, jd.plot, jd.sklearn
+    modules = jd.conv, jd.metrics, jd.native, jd.nn, jd.patches, jd.plot, jd.sklearn
     public = [vars(jd)[name] for name in jd.__all__ if callable(vars(jd)[name])]
     public += [vars(module)[name] for module in modules for name in vars(module).get("__all__", ())]
     public += [value for module in modules for name, value in vars(module).items() if is_own(module, name, value)]

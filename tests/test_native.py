@@ -94,6 +94,30 @@ def test_hostile_values_stay_in_bounds(atoms, features, count, masked):
         assert 0 <= found.min() <= found.max() < atoms
 
 
+@pytest.mark.parametrize(
+    ("shape", "size"), [((1, 1, 1), (1,)), ((5, 2, 17), (2100,)), slow((3, 1, 2, 3, 5), (9, 20, 70))]
+)
+def test_hostile_values_stay_in_bounds_in_convolutions(shape, size):
+    @jax.jit
+    def run(D, X, mask, used, setting):
+        settings = jnp.full((2, len(D)), setting)
+        lags = [2 * width - 1 for width in shape[2:]]
+        _, values = calls.conv_lasso(
+            D, X, mask, used, [settings] * 3, setting, None, None, positive=False, max_steps=30
+        )
+        gram, *others = calls.conv_statistics(values, X, lags, [width + 2 for width in shape[2:]])
+        again = calls.conv_lasso(D, X, None, used, [settings] * 3, setting, values, gram, positive=True, max_steps=30)
+        few = jnp.where(jnp.arange(values.size).reshape(values.shape) % 97 == 0, values, 0)
+        return values, others, again, calls.conv_synthesis(values, D), calls.conv_support(D, few, few, settings, mask)
+
+    for seed in range(6):
+        X = hostile(seed // 2, 2, shape[1], *size)
+        used = np.int32([[-1] * len(size), [10**6] * len(size)])
+        arrays = hostile(seed, *shape), X, random_mask(seed, X.shape), used
+        values, *_ = jax.block_until_ready(run(*arrays, np.float32([0.5, 0, np.nan, -1][seed % 4])))
+        assert not np.any(values[0])  # It has no positions.
+
+
 def test_mismatched_positions_of_patches_are_refused():
     planes, offsets = jnp.ones((1, 50)), jnp.arange(4)
     with pytest.raises(Exception, match="outside the signal"):

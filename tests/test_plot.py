@@ -40,3 +40,19 @@ def test_curves_and_histograms():
     codes = jd.encode(jd.OMP(2), np.eye(3), [[1, 0, 0], [1, 0, 1], [2, 0, 1]])
     assert [bar.get_height() for bar in jd.plot.sparsity(codes).patches] == [0, 1, 2]
     assert jd.plot.usage(codes).patches[0].get_data().values.tolist() == [3, 2, 0]
+
+
+def test_events_are_drawn_where_their_atoms_lie():
+    D = np.float32([[[0, 1, 0], [0, 0, 2]], [[1, -1, 0], [0, 0, 0]]])
+    values = np.zeros((2, 1, 18), np.float32)
+    values[0, 0, 4], values[1, 0, 11] = 3, -2
+    codes = jd.conv.Codes(values, np.int32(0))
+    ax = jd.plot.events(np.zeros((2, 20)), codes.events(), D)
+    first, second = (lines.get_segments()[0].tolist() for lines in ax.collections)
+    assert first == [[4, 0], [5, 3], [6, 0]] and second == [[11, -2], [12, 2], [13, 0]]
+    assert len(jd.plot.waveforms(D).lines) == 4
+
+    picture = jd.conv.Codes(np.float32(np.arange(35).reshape(1, 5, 7) == 9), np.int32(0))
+    ax = jd.plot.events(np.zeros((7, 9, 3)), picture.events(), np.ones((1, 3, 3, 3)))
+    assert ax.collections[0].get_offsets().tolist() == [[3, 2]]
+    assert jd.plot.atoms(np.ones((4, 3, 5))).images[0].get_array().shape == (7, 11)

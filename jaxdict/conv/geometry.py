@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Int
 from .._core.checks import Data, as_array, as_mask, working_dtype
 from .._runtime.buckets import bucket
 from .._runtime.host import is_eager, namespace, padded, to_host
-from .._runtime.memory import require_room
+from .._runtime.memory import require_indexable, require_room
 
 Shape = tuple[int, ...]
 
@@ -39,8 +39,7 @@ class Geometry:
                 f"got shape {shape}"
             )
         size = shape[len(shape) - len(support) :]
-        if any(map(jax.export.is_symbolic_dim, size)):
-            raise ValueError(f"the signals of {name} must have a fixed shape in an export, got {size}")
+        require_indexable(f"the entries of one signal of {name}", size, TOO_LARGE)
         if any(width > length for width, length in zip(support, size, strict=True)):
             raise ValueError(
                 f"an atom of shape {support} is longer than a signal of shape {size}, the last axes of {name} "

@@ -58,4 +58,4 @@ def windows_at(signals: Array, places: Int[Array, " few"], support: Shape) -> In
 def shifted_cosines(atoms: Array, others: Array, signed: bool) -> Float[Array, "atoms others"]:
     """Between unit atoms, at the shift where it is highest. Opposite ones are alike only if codes are `signed`."""
     products = lax.stop_gradient(shifted_products(atoms, others)).reshape(len(atoms), len(others), -1)
-    return jnp.clip((jnp.abs(products) if signed else products).max(2), 0, 1)
+    return jnp.clip((jnp.abs(products) if signed or jnp.iscomplexobj(products) else products).max(2), 0, 1)
