@@ -144,8 +144,8 @@ def events(x: Data, events: np.recarray, D: Data, ax: Axes | None = None) -> Axe
             f"x and events must be of one signal that has one or two sliding axes, as X[0] and codes[0].events() "
             f"are; got shape {signal.shape} for atoms of {geometry.support}"
         )
-    signal = geometry.arrange(signal, geometry.size)[0].real  # type: ignore[arg-type, assignment]
-    atoms = geometry.arrange(atoms, geometry.support)  # type: ignore[arg-type, assignment]
+    signal = geometry.arrange(signal, geometry.size)[0].real
+    atoms = geometry.arrange(atoms, geometry.support)
     ax = _axes(ax)
     (_draw_on_traces if signal.ndim == 2 else _draw_on_picture)(ax, signal, events, atoms)
     if 0 < len(np.unique(events.atom)) <= 10:

@@ -238,5 +238,5 @@ def test_precision_is_kept(x64, dtype):
 def test_distinct_atoms_leaves_one_for_each_waveform():
     D = np.zeros((5, 30), np.float32)
     D[0, 2:14], D[1, 9:21], D[2, :12], D[2, 18:], D[3, 9:21], D[4, 9:21] = TRUTH[[0, 0, 0, 1, 1, 2]]
-    uses = np.arange(9) < np.array([[3], [9], [2], [5], [0]])
+    uses = (np.arange(90) % 10 == 0) & (np.arange(90) < 10 * np.array([[3], [9], [2], [5], [1]]))
     assert jd.conv.distinct_atoms(D, jd.conv.Codes(jnp.asarray(uses, float), np.int32(0))).tolist() == [1, 3]

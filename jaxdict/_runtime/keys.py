@@ -1,5 +1,6 @@
 """Derives random keys and bits. Outside `jit` NumPy does it, since each of JAX's hashes compiles for 0.2 seconds."""
 
+import math
 from typing import Any
 
 import jax
@@ -20,6 +21,21 @@ def random_words(key: PRNGKeyArray, *path: Any, count: int) -> UInt32[Array, "n 
     """Random bits, from the key with each number of `path` folded in. A vector of numbers gives a row for each."""
     words = _hash(_derived_words(key, *path)[:, None], np.arange(count)[None])
     return words[..., 0] ^ words[..., 1]
+
+
+def mix_bits(words: UInt32[Array, "..."]) -> UInt32[Array, "..."]:
+    """The finaliser of MurmurHash3."""
+    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
+        words = (words ^ (words >> shift)) * jnp.uint32(factor)
+    return words ^ (words >> 16)
+
+
+def rough_uniform(key: PRNGKeyArray, stream: int, shape: tuple[int, ...], dtype: Any) -> Array:
+    """Numbers strictly between 0 and 1, for a compiled heuristic. They compile far sooner than `jax.random`'s."""
+    first, second = jax.random.key_data(key)[-2:]
+    counters = jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape)
+    bits = mix_bits(mix_bits(counters + mix_bits(first + jnp.uint32(stream))) ^ mix_bits(second))
+    return ((bits >> 9).astype(dtype) + 0.5) / 2**23
 
 
 def _derived_words(key: PRNGKeyArray, *path: Any) -> UInt32[Array, "n 2"]:

@@ -3,7 +3,8 @@
 from .alternating import Alternating, AlternatingState
 from .baseline import baseline
 from .codes import Codes
-from .dictionaries import distinct_atoms, sample_dictionary
+from .dictionaries import sample_dictionary
+from .distinct import distinct_atoms
 from .encode import encode, max_l1
 from .rank_one import RankOne
 

@@ -75,7 +75,7 @@ class Geometry:
         counts = np.array(within.along_sliding(self.positions), np.int32)
         return np.broadcast_to(counts, (*leading, len(counts)))
 
-    def arrange(self, rows: Array, shape: Shape) -> Array:
+    def arrange(self, rows: Any, shape: Shape) -> Any:
         """From flattened signals or atoms, each of `shape`, to `(n, channels, *sliding axes)`."""
         arrays = rows.reshape(-1, *shape).transpose(0, *(1 + axis for axis in self._order))
         return arrays.reshape(len(arrays), -1, *self.along_sliding(shape))

@@ -2,12 +2,12 @@
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Inexact, PRNGKeyArray
 
 from .._runtime.indexing import gather
+from .._runtime.keys import rough_uniform
 from .._runtime.sharding import Shards
 from ..learners.upkeep import Upkeep
 from .assessment import Assessment
@@ -48,29 +48,33 @@ def replace_atoms(
     key: PRNGKeyArray,
 ) -> tuple[Array, Bool[Array, " atoms"]]:
     """The new atoms, and which were replaced. The least useful ones go, if the best candidates gain more."""
-    standing = standing._replace(worth=lax.optimization_barrier(lax.stop_gradient(standing.worth)))
+    standing = standing._replace(worth=lax.stop_gradient(standing.worth))
     fit = lax.stop_gradient(fit)
-    draw_key, noise_key = jax.random.split(key)
     losses, duplicate = _losses(upkeep, atoms, standing, fit)
     replaceable = standing.replaceable & (upkeep.split | (losses == 0))
-    candidates = _best_first(_candidates(atoms.shape[2:], standing, fit, allowed, shards, draw_key), atoms, standing)
+    candidates = _best_first(_candidates(atoms.shape[2:], standing, fit, allowed, shards, key), atoms, standing)
 
-    ranks = jnp.argsort(jnp.argsort(jnp.where(replaceable, losses, jnp.inf)))
+    ranks = _ahead(jnp.where(replaceable, -losses, -jnp.inf)).sum(1)
     offered = jnp.minimum(ranks, len(candidates.gains) - 1)
     by_chance = fit.variance * atoms[0].size / 2
     replaced = replaceable & (ranks == offered) & (candidates.gains[offered] > jnp.maximum(losses, by_chance))
     # With nothing to take its place, a duplicate becomes noise. That stays unused, and splits no waveform's events.
-    noise = standing.project(jax.random.normal(noise_key, atoms.shape, atoms.dtype), atoms)
+    noise = standing.project(rough_uniform(key, 0, atoms.shape, atoms.dtype) - 0.5, atoms)
     atoms = jnp.where(over_positions(duplicate, atoms), noise, atoms)
     return jnp.where(over_positions(replaced, atoms), gather(candidates.atoms, offered), atoms), replaced | duplicate
+
+
+def _ahead(scores: Float[Array, " n"]) -> Bool[Array, "n n"]:
+    """For each entry, those that score higher. Ties go to the first."""
+    scores = lax.optimization_barrier(scores)  # As in `argmax`.
+    earlier = jnp.tri(len(scores), k=-1, dtype=bool)
+    return (scores[None] > scores[:, None]) | ((scores[None] == scores[:, None]) & earlier)
 
 
 def _losses(upkeep: Upkeep, atoms: Array, standing: Standing, fit: Assessment) -> tuple[Array, Array]:
     """What the objective would lose with each atom, and whether it is a duplicate of one that is worth more."""
     worth = standing.worth
-    numbers = jnp.arange(len(atoms))
-    ahead = (worth[None] > worth[:, None]) | ((worth[None] == worth[:, None]) & (numbers[None] < numbers[:, None]))
-    ahead = jnp.where(standing.frozen[None], numbers[None] != numbers[:, None], ahead)
+    ahead = _ahead(jnp.where(standing.frozen, jnp.inf, worth))
     cosines = jnp.where(ahead, shifted_cosines(atoms, atoms, standing.signed), 0).max(1)
     # The atom that is most like it would take over, and move half way to it.
     losses = worth * (1 - cosines**2) / 4
@@ -88,7 +92,7 @@ def _candidates(
     scores, places = loudest_windows(fit.residuals, allowed, support)
     scores, windows = shards.best(scores, lambda best: windows_at(fit.residuals, places[best], support), _WORST_WINDOWS)
     # A draw among them, so that a few artefacts are not tried for ever.
-    draws = scores * jax.random.uniform(key, (_WORST_WINDOWS,), scores.dtype)[: len(scores)]
+    draws = scores * rough_uniform(key, 1, scores.shape, scores.dtype)
     windows = gather(windows, lax.top_k(draws, min(_CANDIDATES, len(scores)))[1])
     atoms = standing.project(windows, jnp.zeros_like(windows))
 
@@ -104,9 +108,7 @@ def _candidates(
 def _best_first(candidates: _Candidates, atoms: Array, standing: Standing) -> _Candidates:
     """One that is like a better one, or like an atom, gains nothing."""
     gains = candidates.gains
-    numbers = jnp.arange(len(gains))
     alike = shifted_cosines(candidates.atoms, jnp.concatenate([candidates.atoms, atoms]), standing.signed) > _ALIKE
-    ahead = (gains[None] > gains[:, None]) | ((gains[None] == gains[:, None]) & (numbers[None] < numbers[:, None]))
-    repeats = (alike[:, : len(gains)] & ahead).any(1) | alike[:, len(gains) :].any(1)
+    repeats = (alike[:, : len(gains)] & _ahead(gains)).any(1) | alike[:, len(gains) :].any(1)
     gains, order = lax.top_k(jnp.where(repeats, 0, gains), len(gains))
     return _Candidates(gather(candidates.atoms, order), gains)

@@ -14,6 +14,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, UInt32
 
+from .._runtime.keys import mix_bits
 from ..learners.batch import Batch
 from .saving import to_arrays
 
@@ -151,14 +152,7 @@ def _checksums(features: int, signals: Array, mask: Array | None, present: Array
     rows, columns, depths = (lax.broadcasted_iota(jnp.uint32, words.shape, axis) for axis in range(3))
 
     def checksum(seed: int) -> Array:
-        places = _mix(_mix(rows + seed) + 4 * columns + depths)
-        return jnp.where(observed[:, :, None], _mix(words ^ places), 0).sum(dtype=jnp.uint32)
+        places = mix_bits(mix_bits(rows + seed) + 4 * columns + depths)
+        return jnp.where(observed[:, :, None], mix_bits(words ^ places), 0).sum(dtype=jnp.uint32)
 
     return jnp.stack([checksum(1), checksum(0x5BD1E995)])
-
-
-def _mix(words: UInt32[Array, "..."]) -> UInt32[Array, "..."]:
-    """The finaliser of MurmurHash3."""
-    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
-        words = (words ^ (words >> shift)) * jnp.uint32(factor)
-    return words ^ (words >> 16)
