@@ -233,6 +233,7 @@ def test_the_accelerators_branches_give_the_same_derivatives(name):
             close(np.ravel(found), np.ravel(wanted), 2e-3)
 
 
+@pytest.mark.slow
 def test_large_arrays_stay_on_an_accelerator():
     signals = jnp.asarray(normal(0, 300, 16))
     learner = jd.Alternating(jd.MatchingPursuit(2), jd.MOD(), upkeep=None)

@@ -114,6 +114,7 @@ def test_resuming_is_exact_and_new_values_or_lengths_compile_nothing():
     assert not events
 
 
+@pytest.mark.slow
 def test_learns_from_minibatches_with_gaps():
     mask = np.random.default_rng(0).random(X.shape) < 0.8
     mask[:, 200:260] = False
@@ -149,7 +150,12 @@ def test_a_stream_outlasts_silence_and_wild_windows_and_resumes_from_its_checkpo
 
 @pytest.mark.parametrize(
     ("kind", "spec"),
-    [("Auto", ("data",)), slow("Explicit", ("data",)), slow("Auto", (None, "data")), slow("Explicit", (None, "data"))],
+    [
+        slow("Auto", ("data",)),
+        slow("Explicit", ("data",)),
+        slow("Auto", (None, "data")),
+        slow("Explicit", (None, "data")),
+    ],
 )
 def test_sharding_changes_nothing(kind, spec):
     if jax.device_count() < 4:
@@ -166,6 +172,7 @@ def test_sharding_changes_nothing(kind, spec):
     close(found[1], expected[1], 1e-3)
 
 
+@pytest.mark.slow
 def test_rank_one_atoms_are_learned_from_many_noisy_channels():
     truth = unit_filters(2, 2, 12)[:, :, None] * unit_filters(3, 2, 16)[:, None]
     x = planted_events(4, truth, (3000, 16), 30, noise=0.12)[1]

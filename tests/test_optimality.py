@@ -108,7 +108,7 @@ def test_omp_has_the_fit_of_float64(path, options):
             assert np.all(ratios < 2) and np.count_nonzero(ratios > 1.01) <= len(Z) / 6, name
 
 
-@pytest.mark.parametrize("kind", ["group", "positive group", "joint", "complex"])
+@pytest.mark.parametrize("kind", ["group", slow("positive group"), slow("joint"), slow("complex")])
 def test_penalised_codes_meet_their_optimality_conditions(kind):
     make = {
         "group": lambda l1: jd.GroupLasso(l1, GROUPS, max_steps=2000),

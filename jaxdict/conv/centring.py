@@ -15,11 +15,9 @@ _LEAST_GAIN = 0.001
 
 def widened(atoms: Array, products: Array, curvatures: Float[Array, " atoms"], worth: Float[Array, " atoms"]) -> Array:
     """Each atom's least-squares estimate on the window of its `products` with the residual, at about unit norm."""
-    window = products.shape[2:]
-    padded = resized(atoms, window, margins(atoms.shape[2:]))
-    return times(
-        times(padded, over_positions(curvatures, atoms)) + products, over_positions(divide_or_zero(1.0, worth), atoms)
-    )
+    padded = resized(atoms, products.shape[2:], margins(atoms.shape[2:]))
+    estimates = times(padded, over_positions(curvatures, atoms)) + products
+    return times(estimates, over_positions(divide_or_zero(1.0, worth), atoms))
 
 
 def centred(atoms: Inexact[Array, "atoms channels *support"], wider: Inexact[Array, "atoms channels *window"]) -> Array:
@@ -33,16 +31,15 @@ def centred(atoms: Inexact[Array, "atoms channels *support"], wider: Inexact[Arr
     for axis, margin in enumerate(margins(atoms.shape[2:]), 2):
         width = atoms.shape[axis]
         starts = jnp.arange(2 * margin + 1)
-        places = jnp.arange(width + 2 * margin)[:, None] - starts[None]
-        held = matmul(_profile(wider, axis), ((places >= 0) & (places < width)).astype(atoms.real.dtype))
+        totals = lax.cumsum(jnp.pad(_profile(wider, axis), ((0, 0), (1, 0))), 1)
+        held = totals[:, width:] - totals[:, :-width]
         centroids = matmul(_profile(atoms, axis), jnp.arange(width, dtype=held.dtype))
         offsets = (centroids[:, None] - (starts[None] - margin).astype(held.dtype) - (width - 1) / 2) / width
         scores = divide_or_zero(held, held[:, margin, None]) - _PULL * offsets**2
         chosen = jnp.where(starts[None] == margin, scores + _LEAST_GAIN, scores).argmax(1)
-        entries = jnp.expand_dims(
-            chosen[:, None] + jnp.arange(width)[None], [a for a in range(1, atoms.ndim) if a != axis]
-        )
-        moved = jnp.take_along_axis(moved, entries, axis, mode="promise_in_bounds")
+        entries = chosen[:, None] + jnp.arange(width)[None]
+        others = [other for other in range(1, atoms.ndim) if other != axis]
+        moved = jnp.take_along_axis(moved, jnp.expand_dims(entries, others), axis, mode="promise_in_bounds")
     return moved
 
 

@@ -90,7 +90,7 @@ class _SlidingDriver(Driver):
         dictionary: Array,
         signals: Array,
         mask: Array | None,
-        start: None,
+        start: Array | None,
         on_cpu: bool,
         differentiable: bool = False,
     ) -> Codes:

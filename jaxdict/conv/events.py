@@ -25,7 +25,7 @@ def list_events(values: np.ndarray, within: int) -> np.recarray:
     events.atom = atoms[firsts]
     events.position = centres.round().reshape(events.position.shape)
     events.amplitude = sums
-    return events[np.lexsort([events.atom, *centres.round().T[::-1], events.signal])]
+    return events[np.lexsort([events.atom, *centres.round().T[::-1], events.signal])].view(np.recarray)
 
 
 def _runs(points: np.ndarray, within: int) -> np.ndarray:

@@ -11,7 +11,7 @@ from .._runtime.tallies import sums
 from .batch import SlidingBatch
 
 _FILL_RATIO = 16
-_WILD_OCTAVES = 13
+_WILD_OCTAVES = 10
 
 
 class Loudness(NamedTuple):
@@ -47,7 +47,7 @@ def without_fill_values(
 
 
 def screen(batch: SlidingBatch, dtype: jnp.dtype, usual: Loudness, floor: Array) -> Screened:
-    """A signal is too loud if it is thousands of times the typical one, and the `floor` too."""
+    """A signal is too loud if it is over a thousand times the typical one, and the `floor` too."""
     signals = batch.signals.astype(dtype)
     mask = without_fill_values(signals, batch.mask, floor)
     signals = zero_missing(signals, mask)

@@ -1,7 +1,7 @@
 // The convolutional lasso, by working sets on overlapping tiles. It solves the problem of conv/lasso.py.
 //
 // A visit to a tile rebuilds its residual, correlates that with the atoms, adds the worst violators of the optimality
-// conditions to the tile's non-zeros, and improves them all. It ends when every cell has been checked and found optimal.
+// conditions to the tile's non-zeros, and improves them all. It ends when every cell is found optimal.
 
 #include "correlator.h"
 #include "working_set.h"
@@ -16,7 +16,7 @@ class TileSolver {
         shape_(task.shape),
         reach_(shape_.reach()),
         cell_(cell_size(shape_)),
-        patch_(shape_, for_axes([&](int a) { return std::min(kTileCells * cell_[a] + 3 * reach_[a], shape_.size[a]); })),
+        patch_(shape_, patch_size()),
         correlator_(shape_, cell_),
         set_(shape_, patch_),
         excess_(correlator_.slots()),
@@ -48,6 +48,11 @@ class TileSolver {
   }
 
  private:
+  // A tile's entries, and those of every atom that overlaps them.
+  Point patch_size() const {
+    return for_axes([&](int a) { return std::min(kTileCells * cell_[a] + 3 * reach_[a], shape_.size[a]); });
+  }
+
   void rebuild_residual(Index signal, Tiling<T>& tiling, const Box& tile) {
     const Box overlapping = tiling.positions(tile).grown(reach_, reach_).within({{}, shape_.positions()});
     patch_.set_atoms(task_.atoms[signal]);
@@ -103,7 +108,8 @@ class TileSolver {
         Vector<T> excess{}, best{};
         for (Index atom = 0; atom < shape_.atoms; ++atom) {
           const Vector<T> correlations = load(correlator_.row(atom) + slot);
-          const Vector<T> own = (settings_.positive ? correlations : magnitude(correlations)) - margin * settings_.l1[atom];
+          const Vector<T> sizes = settings_.positive ? correlations : magnitude(correlations);
+          const Vector<T> own = sizes - margin * settings_.l1[atom];
           best = own > excess ? Vector<T>{} + T(atom) : best;
           excess = larger(own, excess);
         }

@@ -19,7 +19,8 @@ class Patch {
         magnitudes_(residual_.size()),
         mask_(residual_.size()) {
     for (Index channel = 0; channel < shape.channels; ++channel) {
-      Box{{}, shape.support}.for_rows([&](Point row) { rows_.push_back(channel * channel_stride_ + dot(row, strides_)); });
+      const Index first = channel * channel_stride_;
+      Box{{}, shape.support}.for_rows([&](Point row) { rows_.push_back(first + dot(row, strides_)); });
     }
     atom_stride_ = rows_.size() * width_;
     atoms_.emplace(shape.atoms * atom_stride_);
@@ -70,7 +71,9 @@ class Patch {
     T* residual = residual_.data() + offset;
     const T* mask = mask_.data() + offset;
     if (masked_) {
-      each(atom, [=](Vector<T> d, Index at) { store(residual + at, load(residual + at) - value * d * load(mask + at)); });
+      each(atom, [=](Vector<T> d, Index at) {
+        store(residual + at, load(residual + at) - value * d * load(mask + at));
+      });
     } else {
       each(atom, [=](Vector<T> d, Index at) { store(residual + at, load(residual + at) - value * d); });
     }
@@ -87,8 +90,8 @@ class Patch {
   T magnitude_at(Index atom, Index offset) const {
     const T* sizes = magnitudes_.data() + offset;
     const T* mask = mask_.data() + offset;
-    if (masked_) return sum(atom, [=](Vector<T> d, Index at) { return magnitude(d) * load(sizes + at) * load(mask + at); });
-    return sum(atom, [=](Vector<T> d, Index at) { return magnitude(d) * load(sizes + at); });
+    if (!masked_) return sum(atom, [=](Vector<T> d, Index at) { return magnitude(d) * load(sizes + at); });
+    return sum(atom, [=](Vector<T> d, Index at) { return magnitude(d) * load(sizes + at) * load(mask + at); });
   }
 
   // Of a unit atom's observed entries.

@@ -40,7 +40,7 @@ void run(const ConvSynthesisTask<T>& task, Queue& queue) {
 template <class T>
 void add_pairs(T* gram, const std::vector<Coefficient<T>>& terms, const ConvShape& shape) {
   const Point reach = shape.reach(), lags = shape.lags(), positions = shape.positions();
-  const auto cell_of = [&](const Point& at) { return for_axes([&](int axis) { return at[axis] / shape.support[axis]; }); };
+  const auto cell_of = [&](const Point& at) { return for_axes([&](int a) { return at[a] / shape.support[a]; }); };
   const Box grid{{}, cell_of(positions + reach)};
   const auto number = [&](const Point& cell) { return dot(cell, strides_of(grid.high)); };
   std::vector<Index> starts(volume(grid.high) + 1);
@@ -57,7 +57,8 @@ void add_pairs(T* gram, const std::vector<Coefficient<T>>& terms, const ConvShap
       for (Index i = starts[number(cell)], end = starts[number(cell) + cells.size()[2]]; i < end; ++i) {
         const Coefficient<T>& other = sorted[i];
         if (!reached.holds(other.position)) continue;
-        row[other.atom * volume(lags) + dot(other.position - reached.low, strides_of(lags))] += term.value * other.value;
+        const Index lag = dot(other.position - reached.low, strides_of(lags));
+        row[other.atom * volume(lags) + lag] += term.value * other.value;
       }
     });
   }

@@ -115,7 +115,7 @@ class Tiling {
     const Point counts = for_axes([&](int axis) { return (grid_.high[axis] + shift[axis] - 1) / kTileCells + 1; });
     Box{{}, {2, 2, 2}}.for_points([&](Point colour) {
       Box{{}, for_axes([&](int axis) { return (counts[axis] + 1 - colour[axis]) / 2; })}.for_points([&](Point place) {
-        const Point low = for_axes([&](int axis) { return (2 * place[axis] + colour[axis]) * kTileCells - shift[axis]; });
+        const Point low = for_axes([&](int a) { return (2 * place[a] + colour[a]) * kTileCells - shift[a]; });
         const Box cells = Box{low, low + Point{kTileCells, kTileCells, kTileCells}}.within(grid_);
         if (!is_optimal(cells)) tiles_.push_back({cells, kWaiting});
       });
