@@ -16,7 +16,7 @@ parser.add_argument("ecg", nargs="?", help="your own .npy or .csv file, with a r
 parser.add_argument("--rate", type=float, default=360, help="its samples a second (360)")
 parser.add_argument("--column", type=int, default=-1, help="the column of the lead to use (the last)")
 parser.add_argument("--atoms", type=int, default=6, help="the most kinds to look for (6)")
-parser.add_argument("--penalty", type=float, default=0.1, help="l1, as a share of the largest useful one (0.1)")
+parser.add_argument("--penalty", type=float, default=0.15, help="l1, as a share of a usual stretch's largest (0.15)")
 arguments = parser.parse_args()
 RATE = arguments.rate
 WIDTH = round(0.7 * RATE)
@@ -54,7 +54,10 @@ key = jax.random.key(0)
 mask = np.isfinite(ecg)
 x = ecg - np.asarray(jd.conv.baseline(ecg, WIDTH, mask))
 D = jd.conv.sample_dictionary(key, x, arguments.atoms, WIDTH, mask)
-coder = jd.Lasso(arguments.penalty * jd.conv.max_l1(D, x, mask), positive=True)
+# The median over stretches of the record, so that one artefact does not set the penalty.
+stretches = zip(np.array_split(x, 9), np.array_split(mask, 9), strict=True)
+usual = np.median([jd.conv.max_l1(D, part, seen) for part, seen in stretches])
+coder = jd.Lasso(arguments.penalty * usual, positive=True)
 learner = jd.conv.Alternating(coder)
 D = jd.fit(learner, learner.init(D), x, mask=mask, key=key, steps=30)[0].dictionary
 

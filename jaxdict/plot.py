@@ -15,7 +15,8 @@ from matplotlib.ticker import MaxNLocator
 
 from ._core.checks import Data, as_array, as_shape, require_instance
 from ._core.codes import Codes
-from .conv.geometry import Geometry, as_atoms
+from .conv.geometry import Geometry
+from .conv.signals import as_atoms
 from .learners.base import Info
 from .metrics import atom_usage, usage_concentration
 
@@ -111,6 +112,7 @@ def waveforms(D: Data, time_axis: int | None = None, ax: Axes | None = None) -> 
         colour = _colour(number)
         ax.plot(column + np.linspace(0, 0.9, length), 0.85 * heights.T / channels - row, color=colour, linewidth=1)
         ax.text(column, -row, f"atom {number}", color=colour, verticalalignment="bottom")
+    ax.set_ylim(-row - 0.9, 0.1 * (row + 1))
     return ax
 
 
@@ -139,11 +141,12 @@ def events(x: Data, events: np.recarray, D: Data, ax: Axes | None = None) -> Axe
     atoms = np.asarray(as_atoms("D", D))
     require_instance("events", events, np.recarray, "codes.events()")
     geometry = Geometry.checked(atoms.shape[1:], signal.shape, "x")
-    if signal.shape != geometry.size or len(np.unique(events.signal)) > 1 or len(geometry.sliding) > 2:
+    if signal.shape != geometry.size or len(geometry.sliding) > 2:
         raise ValueError(
-            f"x and events must be of one signal that has one or two sliding axes, as X[0] and codes[0].events() "
-            f"are; got shape {signal.shape} for atoms of {geometry.support}"
+            f"x must be one signal with one or two sliding axes, got {signal.shape} for atoms of {geometry.support}"
         )
+    if len(np.unique(events.signal)) > 1:
+        raise ValueError("events must be those of one signal, such as codes[0].events(), got several signals'")
     signal = geometry.arrange(signal, geometry.size)[0].real
     atoms = geometry.arrange(atoms, geometry.support)
     ax = _axes(ax)

@@ -269,6 +269,20 @@ def test_events_merge_runs_of_one_atom_and_sign():
     assert events.position.tolist() == [[3, 3], [8, 0]] and events.amplitude.tolist() == [5, 2]
 
 
+def test_fill_values_do_not_reach_the_baseline_or_the_penalty():
+    x = np.round(1000 + 500 * X)
+    filled = x.copy()
+    filled[0, 20:30], filled[1, 70] = -9999, 1e20
+    mask = filled == x
+    found = jd.conv.baseline(filled, 12)
+    close(filled - found, np.where(mask, x - jd.conv.baseline(x, 12, mask), 0))
+    close(jd.conv.max_l1(D, filled), jd.conv.max_l1(D, x, mask))
+    close(jd.conv.max_l1(D, [filled[0], filled[1, :100], *filled[2:]]), jd.conv.max_l1(D, x, mask), 0.2)
+
+    pulses = np.tile(np.float32([0, 0, 1, 9, 1, 0]), (4, 25))  # Noiseless, so their peaks repeat too.
+    close(jd.conv.max_l1(D, pulses), np.abs([np.correlate(pulses[0], atom) for atom in D]).max())
+
+
 def test_baseline_is_the_weighted_mean_of_the_observed_entries():
     x, mask = normal(0, 300, 2) + np.float32([1000, -5]), random_mask(1, (300, 1))
     mask[100:200] = False
@@ -289,6 +303,8 @@ def test_baseline_is_the_weighted_mean_of_the_observed_entries():
         (lambda: jd.conv.encode(jd.Lasso(0.1), D[0], X), r"\(atoms, \*support\)"),
         (lambda: jd.conv.encode(jd.Lasso(0.1), D, X, np.ones(149, bool)), "mask must have shape"),
         (lambda: jd.conv.encode(jd.Lasso([1, 2]), D, X), "each of 3 atoms"),
+        (lambda: jd.conv.encode(jd.Lasso(0.1), D, [X[0], X[1, :99]]), "different sizes"),
+        (lambda: jd.conv.baseline(X.T, (12, 4), np.ones(150, bool)), r"mask\[..., None\]"),
         (lambda: jd.conv.encode(jd.OMP(3), D, X), "jd.Lasso or a jd.MatchingPursuit"),
         (lambda: jd.conv.encode(jd.Lasso(0.1, positive=True), D, 1j * X), "needs real"),
         (lambda: jd.conv.encode(jd.Lasso(0.1), D, X).decode(D[:2]), "the 3 atoms of these codes"),

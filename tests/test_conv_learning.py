@@ -4,6 +4,7 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from helpers import KEY, close, compilations, normal, planted_events, shifted_cosines, slow, unit, unit_filters
 from references import convolution_matrix
@@ -78,11 +79,12 @@ def test_atoms_that_are_cut_off_move_to_the_centre():
     assert not history.replaced.any() and np.abs(centroids - 9.5).max() < 2
 
 
-def test_a_lopsided_waveform_that_fills_its_support_is_kept_whole():
-    times = np.arange(20)
+@pytest.mark.parametrize("length", [15, 20])
+def test_a_lopsided_waveform_is_kept_whole(length):
+    times = np.arange(length)
     truth = unit(np.sin(times * np.array([[0.5], [1.1], [2.0]]) + 1) * np.exp(-times / 12)).astype(np.float32)
     signals = np.stack([planted_events(seed, truth, (500,), 3)[1] for seed in range(8)])
-    assert_found(learn(signals, truth)[0], truth)
+    assert_found(learn(signals, np.pad(truth, ((0, 0), (0, 20 - length))))[0], truth, 0.995)
 
 
 def test_bad_signals_and_fill_values_count_for_nothing():
@@ -138,6 +140,7 @@ def test_a_stream_outlasts_silence_and_wild_windows_and_resumes_from_its_checkpo
     ]
     state, history = stream(windows)
     assert_found(state)
+    assert len(stream([X[0], X[1, :19], X[2]])[1].loss) == 2
     assert history.skipped.sum() == 2 and not history.replaced[-21:].any()
     close(stream(windows[-21:], CENTRED)[0].dictionary, CENTRED, 1e-6)
 
@@ -240,6 +243,14 @@ def test_learning_has_a_gradient(x64):
 def test_precision_is_kept(x64, dtype):
     state, history = jax.eval_shape(lambda: learn(X.astype(dtype), batch_size=4))
     assert state.dictionary.dtype == history.loss.dtype == dtype
+
+
+def test_a_list_of_frames_is_read_by_column_names():
+    frame = pd.DataFrame(X[:3].T, columns=list("abc"))
+    state = LEARNER.init(np.ones((1, 20, 3)))
+    for rows in (500, 400):
+        batch = LEARNER.check(state, [frame, frame[list("cab")][:rows]], None, None)
+        assert np.array_equal(batch.signals[0, : 3 * rows], batch.signals[1, : 3 * rows])
 
 
 def test_distinct_atoms_leaves_one_for_each_waveform():

@@ -21,13 +21,14 @@ from ..learners.base import Info, Learner, LearnerState
 from ..learners.upkeep import Upkeep
 from ..updates.constraints import Constraint, Constraints, check_constraints
 from .assessment import Assessment, assess
-from .batch import SlidingBatch, checked_batch, require_a_finite_signal
+from .batch import SlidingBatch, checked_batch, empty_batch, is_too_short, require_a_finite_signal
 from .centring import centred, widened
 from .driving import require_sliding_coder
-from .geometry import Shape, as_atoms, own_positions
+from .geometry import Shape, own_positions
 from .problem import over_positions
 from .rank_one import RankOne, on_support
 from .screening import Loudness
+from .signals import as_atoms
 from .update import Hessian, update_atoms
 from .upkeep import Standing, replace_atoms
 
@@ -132,7 +133,10 @@ class Alternating(Learner[AlternatingState]):
             )
         if labels is not None:
             raise ValueError("labels were given, but Alternating learns without them")
-        batch = checked_batch(name, X, mask, state.dictionary.shape[1:])
+        support = state.dictionary.shape[1:]
+        if name not in ("X", "validation", "batch", "batch 0") and is_too_short(X, support):  # The end of a stream.
+            return empty_batch(support)
+        batch = checked_batch(name, X, mask, support)
         if name in ("X", "validation"):
             require_a_finite_signal(name, batch)
         return batch

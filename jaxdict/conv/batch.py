@@ -1,6 +1,7 @@
 """Checked training data for convolutional learning."""
 
 import math
+import operator
 from typing import Any
 
 import equinox as eqx
@@ -8,10 +9,10 @@ import jax
 import numpy as np
 from jaxtyping import Array, Int
 
-from .._core.checks import as_array, is_mask_pair
 from .._runtime.host import is_eager, merge_leading, namespace, to_host
 from ..learners.batch import Batch
-from .geometry import Geometry, Shape, as_rows, as_sliding_mask
+from .geometry import Geometry, Shape
+from .signals import as_rows, by_first_columns, checked_signals, is_ragged, mask_name
 
 
 class SlidingBatch(Batch):
@@ -23,16 +24,23 @@ class SlidingBatch(Batch):
 
 def checked_batch(name: str, X: Any, mask: Any, support: Shape) -> SlidingBatch:
     """From an array of signals with any leading axes, or a list of signals of different sizes."""
-    mask_name = "validation_mask" if name == "validation" else "mask"
-    if _is_ragged(X):
-        return _joined(name, X, mask_name, mask, support)
-    signals = as_array(name, X)
-    geometry = Geometry.checked(support, signals.shape, name)
+    if is_ragged(X):
+        return _joined(name, *by_first_columns(name, X, mask), support)
+    signals, observed, geometry = checked_signals(name, X, mask, support)
     if signals.size == 0:
         raise ValueError(f"{name} must hold at least one signal, got shape {signals.shape}")
-    observed = as_sliding_mask(mask, signals.shape, mask_name, of=X)
-    within = geometry.bucketed() if is_eager(signals, observed) else geometry
-    return _padded_batch(signals, observed, geometry, within)
+    return _padded_batch(signals, observed, geometry, geometry.bucketed() if is_eager(signals, observed) else geometry)
+
+
+def is_too_short(X: Any, support: Shape) -> bool:
+    """Whether it is a remnant that no atom fits into, and not a signal whose axes are in another order."""
+    size = tuple(getattr(X, "shape", ()))[-len(support) :]
+    return len(size) == len(support) and size != support and all(map(operator.le, size, support))
+
+
+def empty_batch(support: Shape) -> SlidingBatch:
+    geometry = Geometry(support, support)
+    return _padded_batch(np.zeros((0, *support)), None, geometry, geometry)  # type: ignore[arg-type]
 
 
 def require_a_finite_signal(name: str, batch: SlidingBatch) -> None:
@@ -47,12 +55,6 @@ def require_a_finite_signal(name: str, batch: SlidingBatch) -> None:
         raise ValueError(f"every signal of {name} holds NaN or infinity; pass a mask that is False there")
 
 
-def _is_ragged(value: Any) -> bool:
-    if not isinstance(value, list | tuple) or is_mask_pair(value):
-        return False
-    return all(hasattr(part, "shape") for part in value) and len({part.shape for part in value}) > 1
-
-
 def _padded_batch(signals: Array, mask: Array | None, geometry: Geometry, within: Geometry) -> SlidingBatch:
     leading = signals.ndim - len(geometry.size)
     used: Any = geometry.used((math.prod(signals.shape[:leading]),), within)
@@ -64,17 +66,14 @@ def _padded_batch(signals: Array, mask: Array | None, geometry: Geometry, within
     )
 
 
-def _joined(name: str, parts: Any, mask_name: str, masks: Any, support: Shape) -> SlidingBatch:
+def _joined(name: str, parts: Any, masks: Any, support: Shape) -> SlidingBatch:
     if masks is not None and not (isinstance(masks, list | tuple) and len(masks) == len(parts)):
-        raise ValueError(f"{mask_name} must be a list with a mask for each of the {len(parts)} signals of {name}")
-    arrays = [as_array(f"{name}[{number}]", part) for number, part in enumerate(parts)]
-    geometries = [Geometry.checked(support, array.shape, f"{name}[{number}]") for number, array in enumerate(arrays)]
-    largest = tuple(map(max, zip(*(geometry.size for geometry in geometries), strict=True)))
+        raise ValueError(f"{mask_name(name)} must be a list with a mask for each of the {len(parts)} signals of {name}")
+    checked = []
+    for number, part in enumerate(parts):
+        mask = None if masks is None else np.ones(part.shape, bool) if masks[number] is None else masks[number]
+        checked.append(checked_signals(f"{name}[{number}]", part, mask, support))
+    largest = tuple(map(max, zip(*(geometry.size for *_, geometry in checked), strict=True)))
     within = Geometry.checked(support, largest, name).bucketed()
-    batches = []
-    for number, (array, geometry) in enumerate(zip(arrays, geometries, strict=True)):
-        mask = None if masks is None else as_sliding_mask(masks[number], array.shape, f"{mask_name}[{number}]")
-        if masks is not None and mask is None:
-            mask = np.ones(array.shape, bool)  # type: ignore[assignment]
-        batches.append(to_host(_padded_batch(array, mask, geometry, within)))
+    batches = [to_host(_padded_batch(*own, within)) for own in checked]
     return jax.tree.map(lambda *leaves: namespace(leaves).concatenate(leaves), *batches)

@@ -4,13 +4,14 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Inexact
 
-from .._core.linalg import abs_squared, divide_or_zero, matmul, times
+from .._core.linalg import abs_squared, divide_or_zero, times
 from .fourier import resized
 from .problem import over_positions
 from .statistics import margins
 
 _PULL = 0.15  # The share of its energy that an atom would give up, to cancel an offset of its whole width.
-_LEAST_GAIN = 0.001
+_LEAST_GAIN = 0.0003
+_TAIL = 0.02
 
 
 def widened(atoms: Array, products: Array, curvatures: Float[Array, " atoms"], worth: Float[Array, " atoms"]) -> Array:
@@ -23,8 +24,8 @@ def widened(atoms: Array, products: Array, curvatures: Float[Array, " atoms"], w
 def centred(atoms: Inexact[Array, "atoms channels *support"], wider: Inexact[Array, "atoms channels *window"]) -> Array:
     """Along each axis, moves each support to where it holds most of the energy of the `wider` estimate.
 
-    There is a small charge for the squared offset of the atom's centroid. So a short waveform is centred, and one that
-    fills its support is kept whole, however lopsided it is.
+    There is a small charge for the squared offset of the waveform's middle. So a short waveform is centred, and one
+    that fills its support is kept whole, however lopsided it is.
     """
     widths = [(0, 0), (0, 0), *((margin, margin) for margin in margins(atoms.shape[2:]))]
     moved = jnp.where(jnp.pad(jnp.ones_like(atoms, bool), widths), jnp.pad(atoms, widths), wider)
@@ -33,14 +34,21 @@ def centred(atoms: Inexact[Array, "atoms channels *support"], wider: Inexact[Arr
         starts = jnp.arange(2 * margin + 1)
         totals = lax.cumsum(jnp.pad(_profile(wider, axis), ((0, 0), (1, 0))), 1)
         held = totals[:, width:] - totals[:, :-width]
-        centroids = matmul(_profile(atoms, axis), jnp.arange(width, dtype=held.dtype))
-        offsets = (centroids[:, None] - (starts[None] - margin).astype(held.dtype) - (width - 1) / 2) / width
+        offsets = (
+            _middles(atoms, axis)[:, None] - (starts[None] - margin).astype(held.dtype) - (width - 1) / 2
+        ) / width
         scores = divide_or_zero(held, held[:, margin, None]) - _PULL * offsets**2
         chosen = jnp.where(starts[None] == margin, scores + _LEAST_GAIN, scores).argmax(1)
         entries = chosen[:, None] + jnp.arange(width)[None]
         others = [other for other in range(1, atoms.ndim) if other != axis]
         moved = jnp.take_along_axis(moved, jnp.expand_dims(entries, others), axis, mode="promise_in_bounds")
     return moved
+
+
+def _middles(atoms: Array, axis: int) -> Array:
+    """Half way between each unit atom's ends, where `_TAIL` of its energy lies beyond each."""
+    totals = lax.cumsum(_profile(atoms, axis), 1)
+    return ((totals < _TAIL).sum(1) + (totals < 1 - _TAIL).sum(1)).astype(totals.dtype) / 2
 
 
 def _profile(atoms: Array, axis: int) -> Array:

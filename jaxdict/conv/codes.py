@@ -15,7 +15,8 @@ from .._runtime.blocks import Blocks, by_rows
 from .._runtime.chunks import chunk_entries
 from .._runtime.host import is_eager, namespace, on_host, padded, to_device, to_host
 from .events import list_events
-from .geometry import Geometry, Shape, as_atoms
+from .geometry import Geometry, Shape
+from .signals import as_atoms
 from .synthesis import synthesise
 
 
@@ -125,9 +126,9 @@ class Codes(eqx.Module):
             within: How far apart neighbours may be along each axis. 0 lists every coefficient.
 
         Returns:
-            A NumPy record array, in order of signal and position, which `pandas.DataFrame` takes. Its fields are
-                `signal`, the place in the flattened leading axes; `atom`; `position`, where the atom starts, with a
-                column for each sliding axis if there are several; and `amplitude`.
+            A NumPy record array, in order of signal and position. Its fields are `signal`, the place in the
+                flattened leading axes; `atom`; `position`, where the atom starts; and `amplitude`. With one sliding
+                axis, `pandas.DataFrame` takes it. With several, `position` has a column for each.
 
         Examples:
             >>> values = jnp.array([[0, 1, 3, 0, 0, 0, 2.0]])

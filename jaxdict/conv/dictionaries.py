@@ -16,8 +16,8 @@ from .._runtime.keys import rough_uniform
 from .._runtime.sharding import Layout, Shards
 from ..learners.batch import layout_of
 from .batch import SlidingBatch, checked_batch
+from .fill_values import learnable
 from .geometry import own_positions
-from .screening import without_fill_values
 from .windows import loudest_windows, shifted_cosines, windows_at
 
 _TRIES = 6  # Windows that are drawn for each atom, of which the best is kept.
@@ -80,7 +80,7 @@ def _loud_windows(shards: Shards, key: PRNGKeyArray, batch: SlidingBatch, count:
     geometry = batch.geometry
     support = geometry.along_sliding(geometry.support)
     signals = batch.signals.astype(working_dtype(batch.signals))
-    signals = zero_missing(signals, without_fill_values(signals, batch.mask) & jnp.isfinite(signals))
+    signals = zero_missing(signals, learnable(signals, batch.mask) & jnp.isfinite(signals))
     signals = geometry.arrange(over(signals, binary_scale(shards.max(jnp.abs(signals).max()))), geometry.size)
     allowed = own_positions(batch.used, geometry.along_sliding(geometry.positions))
     energies, places = loudest_windows(signals, allowed, support)

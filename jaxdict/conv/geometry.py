@@ -4,14 +4,12 @@ import dataclasses
 import math
 from typing import Any
 
-import jax
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
-from .._core.checks import Data, as_array, as_mask, working_dtype
 from .._runtime.buckets import bucket
-from .._runtime.host import is_eager, namespace, padded, to_host
-from .._runtime.memory import require_indexable, require_room
+from .._runtime.host import namespace
+from .._runtime.memory import require_indexable
 
 Shape = tuple[int, ...]
 
@@ -98,32 +96,3 @@ def own_positions(used: Int[Array, "n sliding"], positions: Shape) -> Bool[Array
         others = [2 + other for other in range(len(positions)) if other != axis]
         own = own & xp.expand_dims(xp.arange(count, dtype=np.int32)[None] < used[:, axis, None], (1, *others))
     return own
-
-
-def as_atoms(name: str, value: Data) -> Array:
-    atoms = as_array(name, value)
-    if atoms.ndim < 2 or atoms.size == 0:
-        raise ValueError(f"{name} must be a non-empty array (atoms, *support), got shape {atoms.shape}")
-    return atoms
-
-
-def as_sliding_mask(value: Data | None, shape: Shape, name: str = "mask", of: Any = None) -> Array | None:
-    """A mask of `shape`. Channels may share one, wherever their axis is."""
-    if value is not None and np.shape(value)[-1:] == (1,) and shape[-1] > 1:
-        mask = to_host(as_array(name, value))
-        value = namespace(mask).broadcast_to(mask, (*mask.shape[:-1], shape[-1]))
-    return as_mask(value, shape, name, of)
-
-
-def as_rows(array: Array | None, geometry: Geometry, within: Geometry, fill: float = 0) -> Any:
-    """Signals, or their mask, padded to the size of `within` and each flattened."""
-    if array is None:
-        return None
-    leading = array.shape[: array.ndim - len(geometry.size)]
-    require_room("the signals", (*leading, *within.size), working_dtype(array), TOO_LARGE, copies=4)
-    if is_eager(array):
-        array = padded(to_host(array), (*leading, *within.size), fill)
-    elif isinstance(array, jax.Array) and any((sharding := jax.typeof(array).sharding).spec[len(leading) :]):
-        # An atom may lie across the cut between two shards of a signal.
-        array = jax.sharding.reshard(array, sharding.update(spec=jax.P(*sharding.spec[: len(leading)])))
-    return array.reshape(*leading, math.prod(within.size))

@@ -3,14 +3,13 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Bool, Float, Inexact
 
 from .._core.linalg import binary_scale, divide_or_zero, largest_entries, over, zero_missing
 from .._runtime.tallies import sums
 from .batch import SlidingBatch
+from .fill_values import learnable
 
-_FILL_RATIO = 16
 _WILD_OCTAVES = 10
 
 
@@ -28,28 +27,10 @@ class Screened(NamedTuple):
     loudness: Loudness  # With this batch.
 
 
-def without_fill_values(
-    signals: Inexact[Array, "n features"], mask: Array | None, floor: Array | float = 0.0
-) -> Bool[Array, "n features"]:
-    """The mask, less the entries that hold a value such as −9999. NaN and infinity are left to spoil their signal.
-
-    No waveform has entries of exactly one size that dwarf all the others, and the `floor` too. It looks for two sizes.
-    """
-    sizes = lax.stop_gradient(jnp.abs(zero_missing(signals, mask)))
-    sizes = jnp.where(sizes < jnp.inf, sizes, 0)
-    highest = sizes.max(1, keepdims=True)
-    second = jnp.where(sizes < highest, sizes, 0).max(1, keepdims=True)
-    third = jnp.where(sizes < second, sizes, 0).max(1, keepdims=True)
-    limit = jnp.where((second > 0) & (highest / _FILL_RATIO > jnp.maximum(second, floor)), highest, jnp.inf)
-    limit = jnp.where((third > 0) & (second / _FILL_RATIO > jnp.maximum(third, floor)), second, limit)
-    filled = sizes >= limit
-    return ~filled if mask is None else mask & ~filled
-
-
 def screen(batch: SlidingBatch, dtype: jnp.dtype, usual: Loudness, floor: Array) -> Screened:
     """A signal is too loud if it is over a thousand times the typical one, and the `floor` too."""
     signals = batch.signals.astype(dtype)
-    mask = without_fill_values(signals, batch.mask, floor)
+    mask = learnable(signals, batch.mask, floor)
     signals = zero_missing(signals, mask)
     present = jnp.ones(len(signals), bool) if batch.present is None else batch.present
     peaks = largest_entries(signals)

@@ -53,7 +53,8 @@ def checked_batches(learner: Learner[State], state: State, items: Iterator[Any],
         batch = checked_data(learner, state, signals, mask, labels, name)
         if batch.coder_settings is not None:
             raise ValueError("a stream cannot use coder settings that have a row for each signal; use learner.step")
-        count = len(batch.signals)
+        if not (count := len(batch.signals)):
+            continue
         if layout_of(batch).spec:  # Sharded batches stay where they are.
             if size is not None and count > size:
                 raise ValueError(f"batch_size cannot cut a sharded batch, but {name} has {count} signals")
