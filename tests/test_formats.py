@@ -100,3 +100,10 @@ def test_pickled_parts_of_the_first_release_open_and_run():
         assert state.dictionary.shape == (4, 3) and learner.constraint is None
     kinds = jd.Status, jd.SRC, jd.ClassifierState, jd.MultiView, jd.Posterior, jd.nn.SparseCoding
     assert tuple(map(type, parts["others"])) == kinds
+
+
+def test_a_convolutional_state_comes_back():
+    path = FIXTURES / "conv_state.npz"
+    state = jd.load(path, like=jd.conv.Alternating(jd.Lasso(0.1)).init(np.eye(2, 5)))
+    with np.load(path) as file:
+        assert state.step == 3 and all(np.array_equal(leaf, file[name]) for name, leaf in vars(state).items())

@@ -6,14 +6,13 @@ from jaxtyping import Array, Bool, Inexact
 
 from .._core.linalg import zero_missing
 
-_GAP = 2  # Between a fill value and the other entries, over their range.
-_DUST = 1e6  # With a wider gap, those may be only the rounding error around noiseless pulses.
+_DUST = 1e6  # If the gap is more than this times the other entries' range, they may be rounding error around pulses.
 _LEAST_HUGE_FILL = 1e19  # Such as NumPy's 1e20, and NetCDF's 1e37.
 _SPIKE_RATIO = 16
 
 
 def fill_values(signals: Inexact[Array, "n features"], mask: Array | None) -> Bool[Array, "n features"]:
-    """A signal's highest or lowest value, such as −9999, if it repeats exactly and lies far from all the others.
+    """A signal's highest or lowest value, if it repeats exactly and lies further from the others than their range.
 
     In noiseless data the next values repeat as often, and then it is no fill.
     """
@@ -32,7 +31,7 @@ def fill_values(signals: Inexact[Array, "n features"], mask: Array | None) -> Bo
     spread = (inner[0] - inner[1])[None]
     repeats = matches(outer).sum(2) > jnp.maximum(matches(inner).sum(2).min(0, keepdims=True), 2)
     huge = (jnp.abs(outer) >= _LEAST_HUGE_FILL) & (gaps > _DUST * spread)
-    is_fill = (spread > 0) & (huge | (repeats & (gaps > _GAP * spread) & (gaps <= _DUST * spread)))
+    is_fill = (spread > 0) & (huge | (repeats & (gaps > spread) & (gaps <= _DUST * spread)))
     return (matches(outer) & is_fill[:, :, None]).any(0)
 
 

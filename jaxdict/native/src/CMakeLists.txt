@@ -38,7 +38,7 @@ foreach(instructions IN LISTS instruction_sets)
   target_link_libraries(_kernels PRIVATE ${instructions})
 endforeach()
 # Their inner loops are written in vectors already, so more optimisation only takes longer to compile.
-set_source_files_properties(conv/lasso.cc conv/support_solve.cc conv/sums.cc PROPERTIES COMPILE_OPTIONS -O2)
+set_source_files_properties(conv/support_solve.cc conv/sums.cc PROPERTIES COMPILE_OPTIONS -O2)
 if(is_x86_64) # Only processors from before AVX2 run this copy, and it compiles in half the time.
   target_compile_options(BASELINE PRIVATE -O2)
 endif()
