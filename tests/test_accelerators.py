@@ -62,7 +62,7 @@ def layered(D, X):
 
 
 def convolved(coder):
-    return lambda D, X: jd.conv.encode(coder, D[:3, :5], X, MASK).decode(D[:3, :5])
+    return lambda D, X: jd.conv.encode(coder, D[:15].reshape(5, 3, 16), X, MASK).decode(D[:15].reshape(5, 3, 16))
 
 
 def learned_filters(D, X):

@@ -254,7 +254,8 @@ def test_a_list_of_frames_is_read_by_column_names():
 
 
 def test_distinct_atoms_leaves_one_for_each_waveform():
-    D = np.zeros((5, 30), np.float32)
+    D = np.zeros((6, 30), np.float32)
     D[0, 2:14], D[1, 9:21], D[2, :12], D[2, 18:], D[3, 9:21], D[4, 9:21] = TRUTH[[0, 0, 0, 1, 1, 2]]
-    uses = (np.arange(90) % 10 == 0) & (np.arange(90) < 10 * np.array([[3], [9], [2], [5], [1]]))
+    D[5] = np.roll(D[1], -2) + np.roll(D[3], 2)
+    uses = (np.arange(200) % 10 == 0) & (np.arange(200) < 10 * np.array([[3], [19], [4], [15], [1], [2]]))
     assert jd.conv.distinct_atoms(D, jd.conv.Codes(jnp.asarray(uses, float), np.int32(0))).tolist() == [1, 3]
